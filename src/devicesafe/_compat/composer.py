@@ -1,0 +1,76 @@
+"""Composer's private parts."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from devicesafe._errors import MissingPackageError
+
+try:
+    from composer import Trainer
+    from composer.core import Callback
+    from composer.devices import Device, DeviceMPS
+except ModuleNotFoundError as error:
+    if error.name != "composer":
+        raise
+    raise MissingPackageError("devicesafe.composer needs Composer. Run: pip install composer") from error
+
+__all__ = ["Callback", "DeviceMPS"]
+
+
+class StandIn(Device):
+    """mps under another class, so that Composer's evaluation does not send every output to the CPU."""
+
+    name = "mps"
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("real"), name)
+
+    def module_to_device(self, module: Any) -> Any:
+        return self.real.module_to_device(module)
+
+    def tensor_to_device(self, tensor: Any) -> Any:
+        return self.real.tensor_to_device(tensor)
+
+
+def calling_trainer(state: Any) -> Any:
+    """The Trainer whose event is running. Callbacks are not given it."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(owner, Trainer) and getattr(owner, "state", None) is state:
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def on_failure(trainer: Any, callback: Callable[[], None]) -> None:
+    """Call back when training or evaluation raises. Composer has no event for that."""
+    # A strong reference would delay the trainer's clean-up, which closes its callbacks.
+    reference = weakref.ref(trainer)
+
+    def guarded(name: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(type(reference()), name)(reference(), *args, **kwargs)
+        except BaseException:
+            callback()
+            raise
+
+    for name in ("_train_loop", "_eval_loop"):
+        setattr(trainer, name, functools.partial(guarded, name))
+
+
+def original_model(state: Any) -> Any:
+    """The ComposerModel whose `update_metric` the trainer calls."""
+    return getattr(calling_trainer(state), "_original_model", state.model)
+
+
+def is_composers_own(method: Any) -> bool:
+    return str(getattr(getattr(method, "__func__", None), "__module__", "")).startswith("composer.")

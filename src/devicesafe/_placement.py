@@ -1,0 +1,144 @@
+"""Moving tensors, and trees of them, to one device."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicesafe import _config, _trees
+from devicesafe._errors import InputError
+from devicesafe._events import Event, record
+
+CPU = torch.device("cpu")
+NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(getattr(torch.xpu.get_device_properties(device), "has_fp64", True))
+    return device.type != "mps"
+
+
+def fits(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `device` can hold a tensor of `dtype`."""
+    return dtype not in NARROWER or has_float64(device)
+
+
+def is_on(tensor: Tensor, device: torch.device) -> bool:
+    """Like `tensor.device == device`, but "mps" also stands for "mps:0", and "cuda" for the current one."""
+    where = tensor.device
+    if where == device:
+        return True
+    if where.type != device.type:
+        return False
+    if device.index is None:
+        return device.type != "cuda" or where.index == torch.cuda.current_device()
+    return where.index is None
+
+
+def move(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A blocking move and a cast, as two calls.
+
+    One call that does both returns zeros when it leaves mps on torch 2.14.0
+    (https://github.com/pytorch/pytorch/issues/197715).
+    """
+    if dtype is not None and not fits(tensor.dtype, device):
+        tensor = tensor.to(dtype)
+    if not is_on(tensor, device):
+        tensor = tensor.to(device)
+    return tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
+
+
+class Placer(_trees.Mapper):
+    """Moves trees to `device`, casts their floating tensors to `dtype`, and notes what that took."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        super().__init__(self._place)
+        self.device, self.dtype = device, dtype
+        self.sources: set[str] = set()
+        self.narrowed = False
+
+    def other(self, node: Any) -> Any:
+        if not callable(getattr(type(node), "to", None)) or _trees.is_record(node):
+            return super().other(node)
+        # The object knows best how to move itself, but may do so in place: hand it a copy.
+        held = _trees.tensors(_trees.attributes(node))
+        if held and all(is_on(tensor, self.device) and self._cast(tensor) is tensor for tensor in held):
+            return node
+        self.sources.update(str(tensor.device) for tensor in held if not is_on(tensor, self.device))
+        clone = copy.copy(_trees.map_tensors(node, self._cast))
+        for name, value in _trees.attributes(clone).items():
+            if type(value) in (dict, list):
+                object.__setattr__(clone, name, copy.copy(value))
+        moved = clone.to(self.device)
+        return clone if moved is None else moved
+
+    def report(self, subject: str) -> None:
+        """Record the events for what has been done."""
+        device = str(self.device)
+        if self.sources:
+            message = (
+                f"Moved tensors from {', '.join(sorted(self.sources))} to {device}, so that all are on one device. "
+                "Make them there to save the copy."
+            )
+            record(Event("move", subject, None, None, device, message))
+        if self.narrowed:
+            message = (
+                f"Narrowed float64 tensors to float32, because {device} has no float64; about 7 digits remain. "
+                "Make them float32 yourself, or keep work that needs float64 on the CPU."
+            )
+            record(Event("precision", subject, None, f"{self.device.type}-no-float64", device, message))
+
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        dtype = self.dtype if self.dtype is not None and tensor.is_floating_point() else tensor.dtype
+        if fits(dtype, self.device):
+            return dtype
+        self.narrowed = True
+        return NARROWER[dtype]
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        dtype = self._dtype_for(tensor)
+        return move(tensor, tensor.device if fits(dtype, tensor.device) else self.device, dtype)
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        if not is_on(tensor, self.device):
+            self.sources.add(str(tensor.device))
+        return move(tensor, self.device, self._dtype_for(tensor))
+
+
+def colocate(
+    *trees: Any, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None
+) -> tuple[Any, ...]:
+    """Bring the tensors of all `trees` to one device, and return the trees as a tuple.
+
+    With no `device`, that of the first tensor that is not on the CPU is taken. `dtype` applies to floating tensors
+    only. Containers keep their types and are never changed; one that needs nothing comes back as the same object.
+
+    >>> outputs, batch = colocate(torch.ones(2), {"labels": torch.tensor([0, 1])}, dtype=torch.float64)
+    >>> outputs.dtype, batch["labels"].dtype
+    (torch.float64, torch.int64)
+
+    float64 bound for a device without it is narrowed to float32, with a `precision` event.
+    """
+    if _config.switch() is False:
+        return trees
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InputError(f"colocate: dtype={dtype!r} is not valid. Give a floating torch dtype, such as torch.float32.")
+    if device is None:
+        device = next((tensor.device for tensor in _trees.tensors(trees) if not tensor.is_cpu), CPU)
+    placer = Placer(as_device(device, "colocate"), dtype)
+    placed = tuple(placer(tree) for tree in trees)
+    placer.report("colocate")
+    return placed
+
+
+def as_device(device: torch.device | str | int, caller: str) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(
+            f"{caller}: device={device!r} is not valid. Give a torch device, such as 'cpu', 'cuda:0' or 'mps'."
+        ) from None
