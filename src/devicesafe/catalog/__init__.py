@@ -1,0 +1,1 @@
+"""Known faults as data: the rules, the facts about a host that they depend on, and the probes that settle them."""
