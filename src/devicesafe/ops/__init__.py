@@ -1,0 +1,1 @@
+"""The one place that intercepts ops: matching, references, the verdict and repairs."""
