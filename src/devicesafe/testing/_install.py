@@ -1,0 +1,103 @@
+"""Registering the simulated device with torch and Lightning."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+import torch
+
+from devicesafe import _compat
+from devicesafe._errors import DeviceSafeError
+from devicesafe.testing import _build, _kernels
+from devicesafe.testing._build import native
+
+_C: Any = torch._C
+_libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+
+
+def simulate_mps() -> None:
+    """Add the simulated device to this process. The first call for a version of torch compiles it.
+
+    It cannot be undone, so tests that use it should run in a process of their own. Backward passes run on a thread
+    of the device's, as on a Mac, unless the process has already run one.
+    """
+    if _libraries:
+        return
+    if torch.backends.mps.is_built() or sys.platform != "linux":
+        raise DeviceSafeError("The simulated mps device needs Linux, and a torch that has no mps backend already.")
+    _build.load()
+    names = {name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::") and _has(name, "CPU")}
+    names |= set(_kernels.RUN_WHOLE)
+    # torch allows one accelerator in a process, and a CUDA build counts as one even with no GPU.
+    native.install(sorted(name for name in names if not _has(name, "MPS")), not torch.backends.cuda.is_built())
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for name, kernel in _kernels.KERNELS.items():
+        if _compat.overloads(name):
+            library.impl(name.removeprefix("aten::"), kernel, "MPS")
+    for name, kernel in _kernels.CHOOSERS.items():
+        for key in ("AutogradMPS", "MPS"):
+            library.impl(name.removeprefix("aten::"), kernel, key)
+    _patch_torch()
+    _start_backward_thread()
+    _patch_lightning()
+
+
+def _has(name: str, key: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def _start_backward_thread() -> None:
+    """The autograd engine makes its device threads at the first backward pass, which may be past."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="mps", dtype=torch.float32, requires_grad=True).exp().backward()
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)
+
+
+def _storage_to_mps(storage: Any) -> Any:
+    """Stands in for UntypedStorage.mps(), whose C++ constructor has no mps branch on Linux."""
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return as_bytes.to("mps").untyped_storage()
+
+
+class _GeneratorType(type):
+    """Metaclass of a stand-in for torch.Generator, whose constructor refuses mps on Linux in torch 2.2."""
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return native.new_generator() if torch.device(device).type == "mps" else _C.Generator(device)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _C.Generator)
+
+
+def _patch_torch() -> None:
+    module: Any = torch
+    if torch.__version__ < "2.7":
+        module.Generator = _GeneratorType("Generator", (_C.Generator,), {})
+    generator = torch.Generator("mps")
+    native.set_default_generator(generator)
+    generator.manual_seed(torch.initial_seed())
+    _C._has_mps = True
+    _C._mps_is_available = lambda: True
+    _C._mps_is_on_macos_or_newer = _C._mps_is_on_macos_13_or_newer = lambda *version: True
+    _C._mps_is_in_bad_fork = lambda: False
+    _C._mps_get_default_generator = lambda: generator
+    _C._mps_deviceSynchronize = _C._mps_emptyCache = lambda: None
+    _C._mps_currentAllocatedMemory = _C._mps_driverAllocatedMemory = lambda: 0
+    for question in vars(torch.backends.mps).values():
+        if hasattr(question, "cache_info"):
+            question.cache_clear()
+    module.UntypedStorage.mps = _storage_to_mps
+
+
+def _patch_lightning() -> None:
+    """Lightning also wants platform.processor() == "arm"; answer at its question, and lie to nobody else."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        if importlib.util.find_spec(package.partition(".")[0]):
+            accelerator = importlib.import_module(f"{package}.accelerators.mps").MPSAccelerator
+            accelerator.is_available = staticmethod(lambda: True)
