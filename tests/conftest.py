@@ -1,0 +1,76 @@
+"""The simulated device cannot be removed from a process, so `tests/simulated` runs only under `pytest --simulated`.
+
+A plain `pytest` starts that run as one of its tests (`test_simulated.py`).
+"""
+
+import importlib.util
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import devicesafe
+
+SIMULATED = Path(__file__).parent / "simulated"
+STACKS = {
+    "new": ("lightning", "pytorch_lightning", "transformers", "hydra", "jsonargparse", "tensorboard"),
+    "composer": ("lightning", "composer", "transformers", "torchvision"),
+    "old": ("lightning", "composer", "transformers", "torchvision"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run the tests that use simulated mps, and no others")
+    parser.addoption("--stack", choices=STACKS, help="fail, not skip, if a package of this stack is missing")
+
+
+def pytest_configure(config):
+    for package in STACKS.get(config.getoption("--stack"), ()):
+        if importlib.util.find_spec(package) is None:
+            raise pytest.UsageError(f"{package} is part of this stack, and is not installed")
+    for name in [name for name in os.environ if name.startswith("DEVICESAFE")]:
+        del os.environ[name]
+    if config.getoption("--simulated"):
+        devicesafe.testing.simulate_mps()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.is_file() and collection_path.name.startswith("test_"):
+        return (SIMULATED in collection_path.parents) != config.getoption("--simulated") or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--stack") in ("composer", "old"):
+        items[:] = [item for item in items if not item.get_closest_marker("once")]
+
+
+@pytest.fixture(scope="session")
+def cache_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch, cache_home):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("devicesafe._config.cache_dir", lambda: cache_home)
+    for name in ("lightning", "lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    devicesafe.events(clear=True)
+    torch.manual_seed(0)
+    yield
+    assert torch.get_default_dtype() == torch.float32
+    assert not devicesafe._events.listeners
+
+
+@pytest.fixture
+def accelerator():
+    """A real accelerator, for tests marked `hardware`."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if sys.platform == "darwin" and torch.backends.mps.is_available():
+        return torch.device("mps", 0)
+    pytest.skip("no CUDA or mps device")
