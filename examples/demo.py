@@ -61,7 +61,7 @@ def run(callbacks: list[pl.Callback]) -> tuple[dict[str, float], torch.Tensor]:
 
 
 def main() -> None:
-    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     without, seen_without = run([])

@@ -16,6 +16,12 @@ CPU = torch.device("cpu")
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
+def available_device_types() -> list[str]:
+    """The CPU, then this machine's accelerators."""
+    backends = {"xpu": getattr(torch, "xpu", None), "mps": torch.backends.mps, "cuda": torch.cuda}
+    return ["cpu", *(name for name, backend in backends.items() if backend is not None and backend.is_available())]
+
+
 def has_float64(device: torch.device) -> bool:
     if device.type == "xpu":
         return bool(getattr(torch.xpu.get_device_properties(device), "has_fp64", True))

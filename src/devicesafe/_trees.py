@@ -106,6 +106,20 @@ def tensors(tree: Any) -> list[Tensor]:
     return found
 
 
+def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
+    """The distinct tensors of `tree` by their paths, such as `output.logits` and `output[0]`."""
+    found: dict[str, Tensor] = {}
+
+    def collect(tensor: Tensor) -> Tensor:
+        steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in mapper._path)
+        found[root + "".join(steps)] = tensor
+        return tensor
+
+    mapper = Mapper(collect)
+    mapper(tree)
+    return found
+
+
 def attributes(node: Any) -> dict[str, Any]:
     """An object's instance attributes, slots included."""
     found = dict(getattr(node, "__dict__", ()))

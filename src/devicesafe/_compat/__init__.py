@@ -16,6 +16,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from devicesafe._compat.patching import patched
+
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +30,24 @@ _MPS_AUTOCAST = hasattr(_C.DispatchKey, "AutocastMPS")
 def autocast_is_on() -> bool:
     # torch's "any" leaves mps out.
     return _C._is_any_autocast_enabled() or (_MPS_AUTOCAST and torch.is_autocast_enabled("mps"))
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The dtype of the autocast block that this thread is in, for that kind of device."""
+    if hasattr(torch, "get_autocast_dtype"):
+        is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if is_on else None
+    if device_type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if device_type == "cuda" and torch.is_autocast_enabled() else None
+
+
+@contextlib.contextmanager
+def no_transformer_fast_path() -> Iterator[None]:
+    """The fast path of `nn.TransformerEncoder` zeroes padded positions, and only some devices and dtypes take it."""
+    switches = getattr(torch.backends, "mha", None)  # from torch 2.3
+    with patched(switches, "_is_fastpath_enabled", False) if switches else contextlib.nullcontext():
+        yield
 
 
 def global_rank() -> int:
@@ -136,6 +156,38 @@ def autograd_on() -> Iterator[None]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
+
+
+@contextlib.contextmanager
+def subclasses_allowed() -> Iterator[None]:
+    """Let tensor subclasses be made under a dispatch mode, which otherwise claims the new tensor for plain Tensor."""
+
+    def hidden(method: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with _disable_current_modes():
+                return method(*args, **kwargs)
+
+        return run
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patched(torch.Tensor, "__new__", staticmethod(hidden(torch.Tensor.__new__))))
+        if torch.__version__ < "2.7":
+            stack.enter_context(patched(torch.Tensor, "as_subclass", hidden(torch.Tensor.as_subclass)))
+        yield
+
+
+def last_sequence_number() -> int:
+    """The number of the autograd node that was made last in this thread. A mode sees an op after its node is made."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def current_autograd_node() -> Any:
+    """The node whose backward this thread is running, or None."""
+    return _C._current_autograd_node()
 
 
 # ---- torch.compile ---------------------------------------------------------------------------------------------

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -52,19 +51,25 @@ def calling_trainer(state: Any) -> Any:
 
 
 def on_failure(trainer: Any, callback: Callable[[], None]) -> None:
-    """Call back when training or evaluation raises. Composer has no event for that."""
-    # A strong reference would delay the trainer's clean-up, which closes its callbacks.
-    reference = weakref.ref(trainer)
+    """Call back when this trainer's training, evaluation or prediction raises. Composer has no event for that.
 
-    def guarded(name: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return getattr(type(reference()), name)(reference(), *args, **kwargs)
-        except BaseException:
-            callback()
-            raise
+    The methods go on a subclass: on the instance they would keep it alive, and its end is what closes its callbacks.
+    """
+    stock = type(trainer)
 
-    for name in ("_train_loop", "_eval_loop"):
-        setattr(trainer, name, functools.partial(guarded, name))
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except BaseException:
+                callback()
+                raise
+
+        return run
+
+    members = {name: guarded(getattr(stock, name)) for name in ("_train_loop", "_eval_loop", "predict")}
+    trainer.__class__ = type(stock.__name__, (stock,), {**members, "__module__": stock.__module__})
 
 
 def original_model(state: Any) -> Any:

@@ -13,11 +13,17 @@ from devicesafe._errors import MissingPackageError
 
 def _packages() -> list[ModuleType]:
     found, failure = [], None
-    for name in ("lightning.pytorch", "pytorch_lightning"):
+    # Each package points a shared helper at its own logger on import. The one that the user has imported keeps it.
+    loggers = []
+    for name in sorted(("lightning.pytorch", "pytorch_lightning"), key=lambda name: name not in sys.modules):
         try:
             found.append(importlib.import_module(name))
         except ImportError as error:
             failure = failure or error
+        else:
+            shared: Any = importlib.import_module("lightning_utilities.core.rank_zero")
+            loggers.append(shared.log)
+            shared.log = loggers[0]
     if not found:
         raise MissingPackageError("devicesafe.lightning needs Lightning. Run: pip install lightning") from failure
     return found

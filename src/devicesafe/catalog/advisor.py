@@ -21,6 +21,11 @@ def settle(rule: Rule, by_version: Standing, outcome: probing.Outcome | None) ->
     return Standing.SHOWN if outcome.result == "fired" else (by_version if by_version.live else Standing.SUSPECTED)
 
 
+def op_names(rule: Rule) -> dict[str, str]:
+    """The ops that a rule is about, each with the name that lists it. An op's in-place form comes with it."""
+    return {f"{op}_": op for op in rule.ops if not op.endswith("_")} | {op: op for op in rule.ops}
+
+
 class Advisor:
     """The catalogue under one Config: users' rules added, and `ignore` applied."""
 
@@ -38,13 +43,9 @@ class Advisor:
         if device not in self._by_op:
             table: dict[str, list[tuple[Rule, str]]] = {}
             for rule in self.candidates(device):
-                for listed in rule.ops:
-                    # A rule about an op is also about its in-place form.
-                    for name in (
-                        (listed,) if listed.endswith("_") or f"{listed}_" in rule.ops else (listed, f"{listed}_")
-                    ):
-                        if not self.ignores(name):
-                            table.setdefault(name, []).append((rule, listed))
+                for name, listed in op_names(rule).items():
+                    if not self.ignores(name):
+                        table.setdefault(name, []).append((rule, listed))
             self._by_op[device] = table
         return self._by_op[device]
 
@@ -56,6 +57,9 @@ class Advisor:
             for rule in self.rules
             if rule.is_for(facts) and not rule.by_design and (rule.probe or rule.standing(facts) != Standing.ABSENT)
         ]
+
+    def by_version(self, rule: Rule, device: torch.device) -> Standing:
+        return rule.standing(host.current(device))
 
     def standings(self, rules: Iterable[Rule], device: torch.device) -> dict[Rule, Standing]:
         """Settle the rules, running the probes that have not been run on this host."""
@@ -71,5 +75,5 @@ def explain(rule: Rule, standing: Standing) -> str:
         Standing.SHOWN: "is wrong here, as a probe showed",
         Standing.KNOWN: "is known to be wrong here" if rule.builtin else "is listed as wrong in your rule file",
     }.get(standing, "may be wrong here (reported, but unconfirmed for this release)")
-    fix = f" {rule.describe_fix()}" if rule.fix else ""
+    fix = f" {rule.describe_fix(str(torch.__version__) if standing is Standing.SHOWN else None)}" if rule.fix else ""
     return f"{how}: {rule.summary.rstrip('.')} (rule {rule.id}).{fix}"

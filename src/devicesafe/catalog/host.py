@@ -32,9 +32,13 @@ class Host:
     libraries: tuple[tuple[str, str], ...] = ()
     simulated: bool = False
 
+    @property
+    def label(self) -> str:
+        return ("simulated " if self.simulated else "") + self.device
+
     def __str__(self) -> str:
         facts = [
-            ("simulated " if self.simulated else "") + self.device,
+            self.label,
             self.chip,
             f"torch {self.torch}",
             self.macos and f"macOS {self.macos}",

@@ -15,11 +15,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from devicesafe import _config
 from devicesafe._errors import brief
+from devicesafe._settings import default_dtype, kept_random_streams
 from devicesafe.catalog import host, probes
 
 RESULTS = ("clean", "fired", "skipped", "crashed", "hung")
@@ -35,7 +37,9 @@ class Outcome:
     detail: str = ""
 
 
+T = TypeVar("T")
 Progress = Callable[[str], None]
+thread_preparations: list[Callable[[], object]] = []  # the simulated device adds its own
 _known: dict[tuple[Path, str], Outcome] = {}
 
 
@@ -70,24 +74,28 @@ def run(name: str, device: torch.device) -> Outcome:
 
 
 def _run_here(name: str, device: torch.device) -> Outcome:
-    """Run a probe in a new thread, which has no autocast, inference mode or dispatch mode of its caller's."""
-    result = [Outcome("hung", f"no answer in {PROBE_SECONDS:.0f} s")]
+    return in_clean_thread(lambda: run(name, device), device) or Outcome("hung", f"no answer in {PROBE_SECONDS:.0f} s")
 
-    def work() -> None:
+
+def in_clean_thread(work: Callable[[], T], device: torch.device) -> T | None:
+    """`work()`, free of the caller's autocast and modes and of repairs, and with the random streams put back.
+
+    None if it raises, or takes too long.
+    """
+    results: list[T] = []
+
+    def target() -> None:
         torch.autograd.set_multithreading_enabled(False)  # the device's backward thread may be our caller
-        result[0] = run(name, device)
+        for prepare in thread_preparations:
+            prepare()
+        with contextlib.suppress(Exception):
+            results.append(work())
 
-    thread = threading.Thread(target=work, name=probes.THREAD_NAME, daemon=True)
-    saved = torch.get_rng_state(), torch.mps.get_rng_state(), torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
+    thread = threading.Thread(target=target, name=probes.THREAD_NAME, daemon=True)
+    with kept_random_streams(device), default_dtype(torch.float32):
         thread.start()
         thread.join(PROBE_SECONDS)
-    finally:
-        torch.set_rng_state(saved[0])
-        torch.mps.set_rng_state(saved[1])
-        torch.set_default_dtype(saved[2])
-    return result[0]
+    return results[0] if results else None
 
 
 def child_command(device: torch.device, names: list[str]) -> list[str]:

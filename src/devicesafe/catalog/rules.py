@@ -22,7 +22,7 @@ REMEDIES = {
     "attention": "computes attention with the math backend, on the device",
     "unfused": "composes the op from simpler ones, on the device",
     "split": "does the long matmul in pieces, on the device",
-    "patch": "works around the fault in torch's Python code",
+    "patch": "works around it in place",
     "wrap": "keeps the metric in float32 or better, once it is wrapped",
     "warn": "cannot repair it",
 }
@@ -113,8 +113,14 @@ class Rule:
             return Standing.SUSPECTED
         return Standing.SUSPECTED if self.fix == "open" or self.still_reported else Standing.DATED
 
-    def describe_fix(self) -> str:
-        """The fixing release, in words that never state an inference as a fact."""
+    def may_hold(self, torch_version: str) -> bool:
+        """Whether there is any host with this torch on which the fault may be."""
+        return self.standing(Host(self.device, torch_version)) is not Standing.ABSENT
+
+    def describe_fix(self, seen_on: str | None = None) -> str:
+        """The fixing release, in words that never state an inference as a fact. `seen_on` is a torch that has it."""
+        if seen_on and self.fixed_in and _within(seen_on, (f">={self.fixed_in}",), exactly=True):
+            return f"It was thought to be fixed in torch {self.fixed_in}: please report it to PyTorch."
         if self.fix == "verified":
             return f"Fixed in torch {self.fixed_in}." if self.fixed_in else f"Fixed in {self.fix_note}"
         if self.fix == "inferred":

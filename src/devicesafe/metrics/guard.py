@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dis
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +13,14 @@ from torch import Tensor
 
 from devicesafe import _trees
 from devicesafe._compat import metrics as tm
-from devicesafe._compat import tf32
 from devicesafe._compat.metrics import Metric
-from devicesafe._errors import DeviceSafeError
+from devicesafe._errors import DeviceSafeError, brief
 from devicesafe._placement import CPU, Placer, fits, has_float64, is_on, move
-from devicesafe.metrics import precision, schedule, states, watch
+from devicesafe.metrics import limits, precision, states, watch
 from devicesafe.metrics.watch import Cause, Watch
+from devicesafe.metrics.watching import watching
+from devicesafe.ops import schedule
+from devicesafe.ops.mode import current
 from devicesafe.ops.scope import Scope
 from devicesafe.ops.tolerant import REFUSALS
 
@@ -52,6 +53,8 @@ class Guard:
         self.lent_from: torch.device | None = None
         self.in_forward = False
         self.has_parts = self.has_network = False
+        self.limit: limits.Limit | None = None
+        self._batch_checks = 0
         self.scope = scope
         self.parked: dict[str, Cause] = {}  # by device type, as is the next
         self.compute_on_cpu: dict[str, Cause] = {}
@@ -72,6 +75,7 @@ class Guard:
         twin = copy.copy(self)
         twin.parked, twin.compute_on_cpu, twin.schedules = dict(self.parked), dict(self.compute_on_cpu), {}
         twin.lent_from, twin.in_forward, twin.was_used = None, False, False
+        twin.limit = self.limit and self.limit.fresh()
         return twin
 
     def emit(self, kind: str, device: object, message: str, op: str | None = None, rule: str | None = None) -> None:
@@ -168,7 +172,7 @@ class Guard:
     # ---- calls -------------------------------------------------------------------------------------------------
 
     def call(self, metric: Metric, phase: str, method: Method, args: Any, kwargs: Any) -> Any:
-        if (outer := watch.current.watch) is not None:
+        if (outer := current.watch) is not None:
             with outer.suspended():
                 return self.call(metric, phase, method, args, kwargs)
         if self.prepare is not None:
@@ -180,13 +184,35 @@ class Guard:
             self._follow(metric, (args, kwargs))
         was_in_forward, self.was_used = self.in_forward, True
         self.in_forward |= phase == "forward"
+        current.aside += 1  # a metric falls back as a whole, and its ops are not repaired one by one
         try:
             result = self._route(metric, phase, method, args, kwargs)
+            if self.limit is not None and phase != "forward":
+                self._mind_limits(metric, phase, args, kwargs)
         finally:
+            current.aside -= 1
             self.in_forward = was_in_forward
         if self.results_to_cpu and phase == "compute" and not self.in_forward:
             return _trees.map_tensors(result, Tensor.cpu)
         return result
+
+    def _mind_limits(self, metric: Metric, phase: str, args: Any, kwargs: Any) -> None:
+        limit: Any = self.limit
+        try:
+            if phase == "update":
+                limit.note(metric, args, kwargs)
+                return
+            # Reading them waits for the device, which a value for every batch must not keep doing.
+            self._batch_checks += self.in_forward or self.per_batch
+            if not (self.in_forward or self.per_batch) or self._batch_checks <= limits.BATCH_CHECKS:
+                for rule, message in limit.check(metric):
+                    if rule not in self.scope.config.ignore:
+                        self.emit("precision", tm.home(metric), message, rule=rule)
+        except Exception as error:
+            self.limit = None
+            self.emit(
+                "unchecked", tm.home(metric), f"The test for float32's limits broke, and is off ({brief(error)})."
+            )
 
     def _route(self, metric: Metric, phase: str, method: Method, args: Any, kwargs: Any) -> Any:
         home = tm.home(metric)
@@ -203,8 +229,8 @@ class Guard:
             self.settle(metric)
         if kind == "cpu" and not self._watches_cpu:
             return self._run(metric, home, method, args, kwargs)
-        watched = self.watching(
-            metric, phase, states.values(metric) if phase == "compute" else (*args, *kwargs.values())
+        watched = watching(
+            self, metric, phase, states.values(metric) if phase == "compute" else (*args, *kwargs.values())
         )
         saved = states.Snapshot(states.family(metric)) if phase == "update" and kind not in _COMPLETE else None
         try:
@@ -344,62 +370,3 @@ class Guard:
         self.emit("fault", device, message, cause.op, cause.rule)
         if config.on_fault == "raise":
             raise DeviceSafeError(f"{self.path}: {message}")
-
-    # ---- watching ----------------------------------------------------------------------------------------------
-
-    @contextlib.contextmanager
-    def watching(self, metric: Metric, phase: str, inputs: Any) -> Iterator[Watch | None]:
-        """Yield a Watch if this call is due one, and act afterwards on what it saw."""
-        home, scope = tm.home(metric), self.scope
-        plan = self.schedules.setdefault((phase, home.type), schedule.Schedule())
-        ends_epoch = phase == "compute" and not (self.in_forward or self.per_batch)
-        key = () if ends_epoch else schedule.signature(inputs)
-        wanted, compare = (True, True) if ends_epoch else (False, False) if key in plan.done else plan.wants(key)
-        if not wanted or (home.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            if plan.is_full and key not in plan.done:
-                self.emit("unchecked", home, f"Its {phase} has met too many input shapes, so new ones go unwatched.")
-            yield None
-            return
-        compare = compare and scope.audits(home)
-        # A metric's first call, and the value of an epoch, are checked whatever the budget says.
-        is_owed = (self.path, phase) not in scope.first_checks or (ends_epoch and tm.update_count(metric) > 1)
-        postponed = compare and not is_owed and scope.budget.left() <= 0
-        watcher = Watch(scope, home, compare=compare and not postponed)
-        restarts = False
-        try:
-            yield watcher
-        except watch.Restart:
-            restarts = True
-            raise
-        finally:
-            for cause in watcher.causes.values():
-                if watcher.reroute:
-                    self.decide(metric, home, phase, cause)
-            if watcher.causes and not restarts:
-                first = self.parked.get(home.type) or self.compute_on_cpu.get(home.type)
-                for cause in [first] if first and watcher.reroute else watcher.causes.values():
-                    self.report(home, phase, cause)
-        self._note(watcher, phase, postponed)
-        if not (ends_epoch or postponed or watcher.ran_out_of_time or (watcher.causes and watcher.reroute)):
-            zeros = watcher.compare and any(
-                t.numel() and not t.any() for t in _trees.tensors(inputs) if phase != "compute"
-            )
-            plan.finish(key, schedule.TRIES_ON_ZEROS if zeros else 1 if watcher.is_conclusive else schedule.TRIES)
-        if watcher.compare:
-            scope.first_checks.add((self.path, phase))
-
-    def _note(self, watcher: Watch, phase: str, postponed: bool) -> None:
-        home = watcher.device
-        if postponed or watcher.ran_out_of_time:
-            message = f"Its {phase} was not fully compared with the CPU: audit_budget is spent. A later call will be."
-            self.emit("unchecked", home, f"{message} Raise audit_budget to check sooner.")
-        for op, why in watcher.unchecked.items():
-            self.emit("unchecked", home, f"{op} in its {phase} was not compared with the CPU: {why}.", op)
-        if watcher.convolves and self.floor is not None and (mode := tf32.conv_mode(home.type)):
-            self.upcast(home, f"Held off {mode.upper()} convolutions")
-        if home.type == "mps" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") not in ("", "0"):
-            message = (
-                "PYTORCH_ENABLE_MPS_FALLBACK is set, so torch itself sends ops with no mps kernel to the CPU, and "
-                "those fallbacks cannot be logged. Unset it to see them."
-            )
-            self.scope.emit("unchecked", "torch", home, message, rule="mps-missing-ops")

@@ -22,6 +22,8 @@ from devicesafe._placement import CPU, Placer
 from devicesafe.metrics import states, watch
 from devicesafe.metrics.guard import Guard, guard_of
 from devicesafe.metrics.watch import Cause
+from devicesafe.metrics.watching import watching
+from devicesafe.ops.mode import current
 from devicesafe.ops.tolerant import Tolerant
 
 PHASE = "update_metric"
@@ -46,6 +48,9 @@ class Handover:
         self._to_host = Placer(CPU)  # one copy of the outputs serves every metric
 
     def __call__(self, batch: Any, outputs: Any, metric: Metric) -> Any:
+        if (outer := current.watch) is not None:  # an audit of the step
+            with outer.suspended():
+                return self(batch, outputs, metric)
         guard = guard_of(metric)
         if guard is None:  # an ignored metric gets what Composer would give it
             if self.expects_cpu:
@@ -75,7 +80,7 @@ class Handover:
         home = tm.home(metric)
         saved = None
         try:
-            with guard.watching(metric, PHASE, (batch, outputs)) as watcher:
+            with watching(guard, metric, PHASE, (batch, outputs)) as watcher:
                 if watcher is None:
                     return self._unwatched(guard, batch, outputs, metric)
                 if not (self.expects_cpu and watcher.reroute):
@@ -120,20 +125,20 @@ class _Forgiving(Tolerant):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        outer, watch.current.watch = watch.current.watch, self
+        outer, current.watch = current.watch, self
         try:
             with self:
                 yield
         finally:
-            watch.current.watch = outer
+            current.watch = outer
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        self.paused, watch.current.watch = True, None
+        self.paused, current.watch = True, None
         try:
             yield
         finally:
-            self.paused, watch.current.watch = False, self
+            self.paused, current.watch = False, self
 
 
 def _bring_kept_to_cpu(made: list[weakref.ref[Tensor]], metric: Metric) -> bool:

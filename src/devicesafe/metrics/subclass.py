@@ -21,7 +21,7 @@ from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric, MetricCollection
 from devicesafe._errors import brief
 from devicesafe._placement import CPU, fits, move
-from devicesafe.metrics import discovery, precision, states, traced, watch
+from devicesafe.metrics import discovery, limits, precision, states, traced, watch
 from devicesafe.metrics.guard import ATTRIBUTE, Guard, guard_of
 from devicesafe.ops.scope import Scope
 
@@ -61,6 +61,7 @@ def survey(metric: Metric) -> None:
     guard.prepare = None
     if guard.lent_from is not None:
         return
+    guard.limit = guard.limit or limits.for_metric(metric)
     guard.has_parts = next(states.network_tensors(metric), None) is not None
     guard.has_network = any(tensor.dim() > 1 for tensor in states.network_tensors(metric))
     if tm.home(metric).type == "cpu":
@@ -227,6 +228,12 @@ class _MetricOverrides:
         if cast.refused is not None:
             guard.upcast(home, f"Kept its states and buffers out of a cast to {precision.name(cast.refused)}")
         return self
+
+    def reset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        guard: Guard = self._devicesafe
+        if not _compat.is_compiling() and guard.limit is not None and not (guard.in_forward or guard.per_batch):
+            guard.limit = guard.limit.fresh()
+        return _stock(self).reset(self, *args, **kwargs)
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         _stock(self)._load_from_state_dict(self, *args, **kwargs)

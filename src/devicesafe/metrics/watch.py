@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -51,13 +50,6 @@ class Cause:
 
 class Restart(BaseException):
     """Abandons a call that should not go on on the device at all. No `except Exception` in a metric can catch it."""
-
-
-class _Current(threading.local):
-    watch: Any = None  # whatever has `suspended()`
-
-
-current = _Current()
 
 
 def no_float64(device: torch.device, what: str = "it needs float64") -> Cause:
@@ -104,23 +96,17 @@ class Watch(OpMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        outer, current.watch = current.watch, self
-        try:
-            with _compat.force_eager(), self.functions, self:
-                yield
-        finally:
-            current.watch = outer
+        with super().active(), self.functions:
+            yield
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Stand aside for a nested call, which decides for itself."""
-        self.paused = self.functions.paused = True
-        current.watch = None
+        self.functions.paused = True
         try:
-            yield
+            with super().suspended():
+                yield
         finally:
-            self.paused = self.functions.paused = False
-            current.watch = self
+            self.functions.paused = False
             self._copies.clear()
 
     def add(self, cause: Cause) -> None:
@@ -134,7 +120,7 @@ class Watch(OpMode):
         try:
             return self._handle(call)
         except NotImplementedError as error:
-            if call.device.type == "cpu" or self.scope.advisor.ignores(call.name):
+            if call.device.type == "cpu" or not call.name.startswith("aten::") or self.scope.advisor.ignores(call.name):
                 raise
             cause = refused(self.device, call.name, error, call.name)
             if not self.reroute:
@@ -149,11 +135,7 @@ class Watch(OpMode):
 
     def _handle(self, call: Call) -> Any:
         name = call.name
-        if (
-            call.device.type != self.device.type
-            or name in ambiguous.NOTHING_TO_CHECK
-            or self.scope.advisor.ignores(name)
-        ):
+        if call.device.type != self.device.type or ambiguous.computes_nothing(call) or self.scope.advisor.ignores(name):
             return call.run()
         self.convolves |= name == "aten::convolution"
         is_transfer = (
@@ -205,6 +187,8 @@ class Watch(OpMode):
         return self.reroute
 
     def _can_compare(self, call: Call) -> bool:
+        if reason := ambiguous.why_not_repeated(call):
+            self.unchecked[call.name] = reason
         key = call.signature()
         self._repeats[key] += 1
         if self._repeats[key] > MAX_REPEATS or call.name in self.unchecked:

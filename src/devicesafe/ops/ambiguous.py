@@ -17,7 +17,7 @@ def _aten(names: str) -> frozenset[str]:
 
 
 # Ops that compute nothing, or whose result is memory that nobody has written.
-NOTHING_TO_CHECK = _aten(
+_NOTHING_TO_CHECK = _aten(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_ set_ _unsafe_view "
     "lift_fresh lift_fresh_copy record_stream is_pinned _pin_memory is_set_to is_same_size _linalg_check_errors "
     "_assert_async _assert_scalar _assert_tensor_metadata _fused_sdp_choice _cudnn_rnn_flatten_weight unsafe_split "
@@ -41,6 +41,17 @@ OPAQUE = _aten(
 )
 _VALUES_AND_INDICES = _aten("sort topk max min median nanmedian mode kthvalue cummax cummin")
 _LAST_WRITE_WINS = _aten("index_put index_put_ _index_put_impl_ scatter scatter_ index_copy index_copy_ put_")
+
+
+def computes_nothing(call: Call) -> bool:
+    return call.name in _NOTHING_TO_CHECK or call.name.startswith(("profiler::", "prim::"))
+
+
+def why_not_repeated(call: Call) -> str | None:
+    """Why the call may not be run again for a reference, or its result may not be read yet."""
+    if not call.name.startswith("aten::"):
+        return "it is a collective or a custom op, which may not be run twice"
+    return "it does not wait for its copy to finish" if call["non_blocking"] else None
 
 
 def is_compared(call: Call, position: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-HEAD_START = 10.0  # seconds, so that the first checks need not wait until they have been earned
+HEAD_START = 8.0  # seconds advanced to the first checks, which later time pays back
 
 
 class Budget:
@@ -15,4 +15,8 @@ class Budget:
 
     def left(self) -> float:
         """Seconds that may be spent now."""
-        return HEAD_START + self.share * (time.perf_counter() - self.started) - self.spent
+        return max(HEAD_START - self.spent, self.earned())
+
+    def earned(self) -> float:
+        """The same, without the head start."""
+        return self.share * (time.perf_counter() - self.started) - self.spent

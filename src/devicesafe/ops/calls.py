@@ -137,7 +137,7 @@ class Call:
 
         return Call(self.op, map_leaves(self.args, once), {k: map_leaves(v, once) for k, v in self.kwargs.items()})
 
-    def replace(self, **changes: Any) -> Call:
+    def replace(self, /, **changes: Any) -> Call:
         """The call with other values for some of its arguments."""
         names = self.info.parameters
         args = tuple(changes.pop(name, value) for name, value in zip(names, self.args, strict=False))

@@ -30,12 +30,12 @@ def results(call: Call, returned: Any) -> list[Any]:
     return found + [tensor for tensor in call.written if not any(tensor is item for item in found)]
 
 
-def reduced_mode(call: Call) -> str | None:
+def reduced_mode(call: Call, device_type: str | None = None) -> str | None:
     """ "tf32" or "bf16" if the settings let this call round its float32 inputs to that."""
     short = call.name.removeprefix("aten::").removesuffix("_").removesuffix("_backward")
     if short in _CONVOLUTIONS:
-        return tf32.conv_mode(call.device.type)
-    return tf32.matmul_mode(call.device.type) if short in _MATMULS or "attention" in short else None
+        return tf32.conv_mode(device_type or call.device.type)
+    return tf32.matmul_mode(device_type or call.device.type) if short in _MATMULS or "attention" in short else None
 
 
 def judge(call: Call, found: list[Any], *, trust_cpu: bool = False, reduced: str | None = None) -> Verdict:
@@ -46,7 +46,7 @@ def judge(call: Call, found: list[Any], *, trust_cpu: bool = False, reduced: str
     """
     if call.name in ambiguous.OPAQUE:
         return Verdict("unchecked", note="it reads state in the device's own layout")
-    with exact_cpu():
+    with exact_cpu(), torch.no_grad():
         if call.is_random:
             return ambiguous.judge_random(call, found)
         try:
@@ -63,7 +63,7 @@ def exact_cpu() -> Iterator[None]:
     """Keep the user's autocast and matmul settings away from references."""
     undo = tf32.hold_matmul() if tf32.matmul_mode("cpu") else []
     try:
-        with _compat.no_autocast(), torch.no_grad():
+        with _compat.no_autocast():
             yield
     finally:
         for step in undo:
@@ -102,7 +102,13 @@ class _Judge:
             right = (self.same_dtype() if quick or not _is_inexact(found) else self.wide())[position]
             if right is None:
                 continue
-            if not _is_inexact(found):
+            if (
+                not is_result
+                and "cudnn" in call.name
+                and torch.equal(found, self._hidden_writes()[position - len(self.found)])
+            ):
+                verdicts.append(Verdict("unchecked", note="no update of its running statistics could be seen"))
+            elif not _is_inexact(found):
                 verdicts.append(self._exactly(position, right))
             elif found.numel() or right.numel():
                 verdicts.append(self._closely(position, right, quick))

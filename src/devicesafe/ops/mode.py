@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from devicesafe import _compat
@@ -9,9 +12,55 @@ from devicesafe._compat import OpOverload
 from devicesafe.ops.calls import Call
 
 
+class _Current(threading.local):
+    """What this thread is in the middle of."""
+
+    watch: Any = None  # the innermost watcher; it has `suspended()`
+    aside = 0  # above 0 inside a metric or a check, where repairs do not apply
+    handled: tuple[str, ...] = ()  # ops that a repair is already dealing with
+
+    @contextlib.contextmanager
+    def standing_aside(self) -> Iterator[None]:
+        self.aside += 1
+        try:
+            yield
+        finally:
+            self.aside -= 1
+
+    @contextlib.contextmanager
+    def handling(self, op: str) -> Iterator[None]:
+        outer, self.handled = self.handled, (*self.handled, op)
+        try:
+            yield
+        finally:
+            self.handled = outer
+
+
+current = _Current()
+
+
 class OpMode(_compat.TorchDispatchMode):
     supports_higher_order_operators = True
     paused = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Watch the block. Compiled functions run eagerly in it, and are compiled as before after it."""
+        outer, current.watch = current.watch, self
+        try:
+            with _compat.force_eager(), _compat.subclasses_allowed(), self:
+                yield
+        finally:
+            current.watch = outer
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Stand aside for a wrapped metric, which decides for itself."""
+        self.paused, current.watch = True, None
+        try:
+            yield
+        finally:
+            self.paused, current.watch = False, self
 
     def handle(self, call: Call) -> Any:
         """Run a call on ordinary tensors, and return its result."""

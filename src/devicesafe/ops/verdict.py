@@ -5,7 +5,8 @@ For a result `y`, its float64 reference `r`, and references `s` from inputs shak
     unit  = rms(s - r) + eps * |r|                         for each element
     error = max(|y - r| / |unit|,  max_i |y_i - r_i| / (unit_i + rms(unit)))
 
-Differences below the smallest normal number count as none, since some devices flush subnormals.
+In 16 bits, an error along the result itself of 3 eps, a wrong scale, also counts as the limit. Differences
+below the smallest normal number count as none, since some devices flush subnormals.
 """
 
 from __future__ import annotations
@@ -110,6 +111,11 @@ def measure(found: Tensor, right: Tensor, shaken: Sequence[Tensor], eps: float, 
     spread = sum(((other - right).square_() for other in shaken), torch.zeros_like(right)).div_(len(shaken)).sqrt_()
     unit = spread.add_(right.abs(), alpha=eps)
     error = _in_units((found - right).abs_().sub_(floor).clamp_min_(0), unit)
+    if eps >= TF32_EPS and right.numel() >= 16 and (size := float(right.norm())):
+        # Rounding has no direction. An error along the result itself is a wrong scale, and shows below the noise.
+        along = abs(float(torch.dot(found - right, right))) / size
+        if along > 1.5 * float(unit.norm()):
+            error = max(error, allowed * along / size / (3 * eps))
     if error >= allowed * DOUBTFUL:
         return Verdict("fault" if error >= allowed else "doubtful", error, allowed)
     trivial = not right.any()

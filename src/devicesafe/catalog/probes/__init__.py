@@ -16,9 +16,8 @@ from devicesafe.catalog.probes._tools import REGISTRY, CannotRun
 __all__ = ["NAMES", "SLOW", "THREAD_NAME", "CannotRun", "get"]
 
 _MODULES = (attention, compiled, layers, metrics, tensors, training)  # importing them fills the registry
-_SLOW_MODULES = (compiled.__name__, metrics.__name__)  # they compile, or import torchmetrics
 NAMES = tuple(sorted(REGISTRY))
-SLOW = frozenset(name for name, fn in REGISTRY.items() if fn.__module__ in _SLOW_MODULES)
+SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "tm-")))  # they take many seconds
 THREAD_NAME = "devicesafe-probe"  # repairs stand aside in a thread of this name
 
 

@@ -1,4 +1,4 @@
-"""Probes of torch.compile, each against eager. They take many seconds, so they run only on request."""
+"""Probes of torch.compile, each against eager."""
 
 from __future__ import annotations
 
@@ -62,4 +62,9 @@ def cpu_inductor_attention_permuted_key(device: Device) -> str | None:
         return (scores * 0.25).softmax(-1) @ v.permute(0, 2, 1, 3)
 
     inputs = [noise(2, 8, 8, 32, seed=seed) for seed in range(3)]
-    return _against_eager("compiled attention with a permuted key", device, attend, *inputs)
+    from devicesafe._compat.compiler import rewriting_backend
+
+    # The fault is in a graph rewrite, so there is no need to wait for a C++ compiler.
+    placed = [tensor.to(device) for tensor in inputs]
+    found = torch.compile(attend, backend=rewriting_backend())(*placed)
+    return mismatch("compiled attention with a permuted key", found, attend(*placed), 0.02)

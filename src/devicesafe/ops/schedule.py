@@ -1,4 +1,4 @@
-"""Which calls of a metric are watched. One trace is not enough: shapes and modes change the ops that run."""
+"""Which calls of a metric, or which steps, are watched. Shapes and modes change the ops that run."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def size_class(exact: Signature) -> Signature:
 
 
 class Schedule:
-    """The signatures that one phase of one metric has been watched on. Its memory is bounded."""
+    """The signatures that something has been watched on. Its memory is bounded."""
 
     def __init__(self) -> None:
         self.done: set[Signature] = set()

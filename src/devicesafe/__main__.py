@@ -1,0 +1,5 @@
+import sys
+
+from devicesafe.cli import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""Private parts of torch.compile. Importing this loads Dynamo."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from devicesafe._compat.patching import patched
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether this very module, not counting its children, has been given to torch.compile."""
+    return (
+        isinstance(module, torch._dynamo.OptimizedModule)
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def uses_inductor(module: torch.nn.Module) -> bool:
+    """Whether the module is compiled with a backend that makes kernels of its own."""
+    functions = (module.forward, getattr(module, "_compiled_call_impl", None))
+    configs = (getattr(function, "get_compiler_config", None) for function in functions)
+    return any(config is not None and config() is not None for config in configs)
+
+
+def uncompiled(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
+
+
+@contextlib.contextmanager
+def fresh_start() -> Iterator[None]:
+    """Compile with empty caches, and leave none behind: past Dynamo's limit of entries, code silently runs eagerly."""
+    torch._dynamo.reset()
+    try:
+        with torch._dynamo.config.patch(cache_size_limit=256):
+            yield
+    finally:
+        torch._dynamo.reset()
+
+
+def backend_of(module: Any) -> Any:
+    """The backend that a compiled module was given."""
+    callback = getattr(getattr(module, "dynamo_ctx", None), "callback", None)
+    while inner := getattr(
+        callback, "_torchdynamo_orig_backend", getattr(callback, "_torchdynamo_orig_callable", None)
+    ):
+        callback = inner
+    return callback
+
+
+def on_trace(callback: Callable[[Any, Any, Any], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back with `(op, args, kwargs)` for each op that the compiler traces. Its tensors have no data."""
+    stock = FakeTensorMode.dispatch
+
+    def dispatch(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        callback(func, args, kwargs or {})
+        return stock(self, func, types, args, kwargs or {})
+
+    return patched(FakeTensorMode, "dispatch", dispatch)
+
+
+def has_symbolic_shape(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor._has_symbolic_sizes_strides
+
+
+def rewriting_backend() -> Any:
+    """A backend that applies Inductor's graph rewrites and runs the result eagerly, which needs no C++ compiler."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+
+    def rewrite(graph: Any, inputs: Any) -> Any:
+        joint_graph_passes(graph)
+        graph.recompile()
+        return graph
+
+    return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())

@@ -1,0 +1,82 @@
+"""Putting a Python function in front of one op's kernel.
+
+A dispatch mode slows every op, turns compilation off and is lost in other threads. A kernel costs only its own op,
+some tens of microseconds a call, and holds in the backward thread.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from devicesafe import _compat
+from devicesafe._compat import OpOverload, has_kernel
+
+_C: Any = torch._C
+_BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_ALIASES = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+
+Real = Callable[[OpOverload, Any, Any], Any]
+Handler = Callable[[OpOverload, Real, Any, Any], Any]
+
+
+class Interception:
+    """Calls `handler(op, real, args, kwargs)` in place of each overload of `name`, until it is removed.
+
+    It sits below autograd, for all devices. For the device types in `above`, it also sits above autograd:
+    what the handler computes there with differentiable ops needs no backward kernel.
+    """
+
+    def __init__(self, name: str, handler: Handler, above: list[str]) -> None:
+        self._library: Any = torch.library.Library(name.partition("::")[0], "IMPL")
+        self.is_empty = True
+        for op in _compat.overloads(name):
+            if has_kernel(op, "BackendSelect"):  # a factory, whose own kernel there picks the device
+                continue
+            self._register(op, "BackendSelect", handler, _below_autograd)
+            for device_type in above:
+                key = f"Autograd{_compat.backend_key(device_type)}"
+                self._register(op, key, handler, functools.partial(_with_autograd, device_type))
+
+    def _register(self, op: OpOverload, key: str, handler: Handler, real: Real) -> None:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return handler(op, real, args, kwargs)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Warning only once for all operators")
+            # Not Library.impl, which refuses to go on top of another Python kernel.
+            self._library.m.impl(op.name(), key, torch.compiler.disable(kernel))
+        self.is_empty = False
+
+    def remove(self) -> None:
+        self._library._destroy()
+
+
+def _below_autograd(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    keys = None
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, torch.Tensor):
+                keys = _C._dispatch_keys(item) if keys is None else keys | _C._dispatch_keys(item)
+    key = _C.DispatchKey.CPU if keys is None else (keys & _BELOW).highestPriorityTypeId()
+    if key == _C.DispatchKey.CPU and _C._meta_in_tls_dispatch_include():
+        key = _C.DispatchKey.Meta
+    return op._op_dk(_resolved(op, key), *args, **kwargs)
+
+
+@functools.cache
+def _resolved(op: OpOverload, key: Any) -> Any:
+    """`_op_dk` takes the key that a kernel was registered under, which may be an alias."""
+    if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return key
+    return next((_compat.dispatch_key(alias) for alias in _ALIASES if has_kernel(op, alias)), key)
+
+
+def _with_autograd(device_type: str, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if _compat.is_composite(op, device_type):
+        return _compat.open_composite(op, device_type, args, kwargs)
+    return op._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Checks that users ask for, and their reports."""

@@ -1,0 +1,181 @@
+"""Values that are wrong even in float32. Each gets a `precision` event that names its cure.
+
+`update` only leaves a few numbers on the device, with no wait for it. They are read when `compute` is called.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicesafe._compat import metrics as tm
+from devicesafe._compat.metrics import Metric
+
+Found = tuple[str | None, str]  # the catalogue's id, and the message
+BATCH_CHECKS = 3  # values for a single batch that are checked; a value for an epoch always is
+_FLOAT64 = "Use metric_dtype='float64'"
+
+
+class Limit:
+    """What is kept about one metric's inputs since it was last reset."""
+
+    def fresh(self) -> Limit:
+        return type(self)()
+
+    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+        """Look at the arguments of an `update`."""
+
+    def check(self, metric: Metric) -> list[Found]:
+        raise NotImplementedError
+
+
+def for_metric(metric: Metric) -> Limit | None:
+    names = {cls.__name__ for cls in type(metric).__mro__ if cls.__module__.startswith("torchmetrics.")}
+    if names & {"R2Score", "ExplainedVariance", "RelativeSquaredError"}:
+        return Cancellation()
+    if "LogCoshError" in names:
+        return Overflow()
+    if names & {"MeanMetric", "SumMetric"}:
+        return Stall("weight" if "MeanMetric" in names else "sum_value")
+    if any(name.startswith(("Binary", "Multilabel")) for name in names) or names & _MULTICLASS_SCORES:
+        return Logits()
+    return None
+
+
+_MULTICLASS_SCORES = {"MulticlassPrecisionRecallCurve", "MulticlassCalibrationError"}
+
+
+def _host(value: Any) -> Tensor:
+    return torch.as_tensor(value).detach().cpu().double()
+
+
+class Cancellation(Limit):
+    """The variance comes from sum(y^2) - sum(y)^2 / n, which loses as many digits as mean^2 / variance has."""
+
+    def check(self, metric: Any) -> list[Found]:
+        if hasattr(metric, "sum_squared_target"):
+            names = ("sum_squared_target", "sum_target", "num_obs")
+        else:
+            names = ("sum_squared_error", "sum_error", "total")
+        squares, total, count = (getattr(metric, name) for name in names)
+        eps = torch.finfo(squares.dtype).eps * max(1.0, math.sqrt(tm.update_count(metric)) / 4)
+        squares, total, count = map(_host, (squares, total, count))
+        if count < 2 or not (squares * eps > 4e-3 * (squares - total**2 / count).abs()).any():
+            return []
+        cure = f"{_FLOAT64}, or subtract" if eps > 1e-10 else "Subtract"
+        message = (
+            "The targets' mean is so far above their spread that their variance is lost in rounding, and the value "
+            f"may be far off. {cure} a constant near that mean from both predictions and targets."
+        )
+        return [("tm-variance-cancellation", message)]
+
+
+class Overflow(Limit):
+    def check(self, metric: Any) -> list[Found]:
+        if not _host(metric.sum_log_cosh_error).isinf().any():
+            return []
+        cure = "Rescale" if metric.sum_log_cosh_error.dtype == torch.float64 else f"{_FLOAT64} (up to 700), or rescale"
+        return [(None, f"Its value is infinite: cosh overflows float32 for errors above 88. {cure} the targets.")]
+
+
+class Stall(Limit):
+    """A sum stops growing once what is added is below its last digit."""
+
+    def __init__(self, state: str) -> None:
+        self.state = state
+        self.steps: collections.deque[Any] = collections.deque(maxlen=9)
+
+    def fresh(self) -> Limit:
+        return Stall(self.state)
+
+    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+        given = dict(zip(("value", "weight"), args, strict=False), **kwargs)
+        step = given.get("value") if self.state == "sum_value" else given.get("weight")
+        step = 1.0 if step is None else step
+        repeats = _size(given.get("value")) / max(_size(step), 1)
+        self.steps.append((step.detach().sum() if isinstance(step, Tensor) else step, repeats))
+
+    def check(self, metric: Metric) -> list[Found]:
+        state = getattr(metric, self.state)
+        size = float(_host(state).abs().max())
+        if state.dtype != torch.float32 or not self.steps or not (size >= 2**24 or tm.update_count(metric) >= 2**20):
+            return []
+        step = float(torch.stack([_host(step).sum().abs() * repeats for step, repeats in self.steps]).median())
+        if not 0 < step < 8 * size * torch.finfo(state.dtype).eps < math.inf:
+            return []
+        message = f"Its float32 total has reached {size:.4g}, where updates of {step:.3g} are lost. {_FLOAT64}."
+        return [("tm-float32-count-saturation", message)]
+
+
+def _size(value: Any) -> int:
+    return value.numel() if isinstance(value, Tensor) else 1
+
+
+class Logits(Limit):
+    """torchmetrics takes a batch for logits if any score is outside [0, 1], and passes them through a sigmoid."""
+
+    def __init__(self) -> None:
+        self.ranges: list[tuple[Tensor, Tensor, int]] = []
+        self.totals: list[Tensor] = []  # for each device: the scores that were taken for logits, and all scores
+
+    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+        scores = args[0] if args else kwargs.get("preds")
+        if isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel():
+            if len(self.ranges) >= 256 or (self.ranges and self.ranges[0][0].device != scores.device):
+                self._fold()
+            self.ranges.append((*torch.aminmax(scores.detach()), scores.numel()))
+
+    def _fold(self) -> None:
+        if self.ranges:
+            low, high, sizes = zip(*self.ranges, strict=True)
+            outside = (torch.stack(low) < 0) | (torch.stack(high) > 1)
+            # Sizes stay on the host, so that nothing is sent to the device.
+            by_size = [outside[a:b].sum() * float(size) for a, b, size in _runs(sizes)]
+            logits = torch.stack(by_size).sum()
+            total = torch.stack([logits, torch.full_like(logits, sum(sizes))])
+            same = bool(self.totals) and self.totals[-1].device == total.device
+            self.totals.append(self.totals.pop() + total if same else total)
+            self.ranges.clear()
+
+    def check(self, metric: Any) -> list[Found]:
+        self._fold()
+        logits, scores = sum(map(_host, self.totals), torch.zeros(2, dtype=torch.float64)).tolist()
+        found: list[Found] = []
+        if logits and 1 - logits / scores > 0.005:
+            message = (
+                f"It was given logits, but took {1 - logits / scores:.1%} of them for probabilities, since their whole "
+                "batch was within [0, 1]. Pass probabilities: apply sigmoid or softmax first."
+            )
+            found.append((None, message))
+        if logits and _tied_share(metric) > 1e-4:
+            wide = metric.preds[0].dtype == torch.float64
+            cure = "Rescale the scores" if wide else f"{_FLOAT64} for logits up to 36, or rescale the scores"
+            message = f"Large logits all became 0 or 1, so their order is lost and the value is off. {cure}: divide"
+            found.append(("tm-sigmoid-saturation", f"{message} them by a constant, which keeps their order."))
+        return found
+
+
+def _runs(sizes: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    starts = [i for i, size in enumerate(sizes) if not i or size != sizes[i - 1]]
+    return [(a, b, sizes[a]) for a, b in zip(starts, [*starts[1:], len(sizes)], strict=True)]
+
+
+def _tied_share(metric: Any) -> float:
+    """The share of (positive, negative) pairs whose scores are both exactly 1, or both 0."""
+    if getattr(metric, "thresholds", 0) is not None or not len(getattr(metric, "preds", ())):
+        return 0.0
+    scores, target = (
+        torch.cat(list(state)) if isinstance(state, list) else state for state in (metric.preds, metric.target)
+    )
+    if scores.dim() > target.dim():
+        target = (target[:, None] == torch.arange(scores.shape[1], device=target.device)).int()
+    positive, negative = target == 1, target == 0
+    counts = torch.stack(
+        [(end & side).sum(0) for end in (scores == 1, scores == 0, True) for side in (positive, negative)]
+    )
+    high, low, pairs = _host(counts).unflatten(0, (3, 2)).prod(1)
+    return float(((high + low) / pairs.clamp_min(1)).mean())
