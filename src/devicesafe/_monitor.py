@@ -11,14 +11,20 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from devicesafe import _config, _events, _logfile
+from devicesafe._compat import compiler
 from devicesafe._compat import metrics as tm
 from devicesafe._config import Config
 from devicesafe._errors import plain, warn
 from devicesafe._events import Event
 from devicesafe.metrics import discovery, subclass
 from devicesafe.metrics.guard import guard_of
+from devicesafe.metrics.rounding import Rounding
+from devicesafe.ops.repairer import Repairer
 from devicesafe.ops.scope import Scope
+from devicesafe.ops.steps import StepAudits
 
 MAX_SEARCHES = 64  # for the names of metrics that are made during a run; one may be made at every step
 _SUBJECTS_SHOWN = 4
@@ -86,6 +92,8 @@ class Monitor:
         self.on_change: Callable[[], None] = lambda: None
         self._tally = _events.Tally()
         self._searches = 0
+        self.rounding = Rounding()
+        self.audits: StepAudits | None = None
         scope.rank = rank
         file = scope.log_file()
         if file is not None:
@@ -96,6 +104,24 @@ class Monitor:
             self.stack.callback(_events.listeners.remove, listener)
         self.stack.callback(_logfile.flush_all)
         self.stack.enter_context(tm.on_birth(self._adopt))
+
+    def guard_steps(self, model: torch.nn.Module, device: torch.device) -> None:
+        """From now on, check and repair the model's and the optimizer's ops."""
+        repairer = Repairer(self.scope, list(dict.fromkeys(["cpu", device.type])), model)
+        self.stack.enter_context(repairer)
+        self.audits = StepAudits(self.scope, repairer, model, device)
+        self.stack.callback(self.audits.finish)
+        if any(map(compiler.is_compiled, model.modules())):
+            repairer.say_compiled()
+
+    def begin_batch(self, batch: Any, is_training: bool) -> None:
+        if self.audits is not None:
+            self.audits.begin(batch, is_training)
+
+    def end_batch(self) -> None:
+        if self.audits is not None:
+            self.audits.end()
+            self.audits.repairer.between_steps()
 
     def scan(self) -> None:
         """Wrap every metric that can be reached now."""
@@ -135,6 +161,8 @@ class Monitor:
         subjects = {event.subject for event in events}
         number = len({g.path for g in map(guard_of, self.metrics()) if g and (g.was_used or g.path in subjects)})
         head = f"devicesafe summary of {self.stage}: {number} metric{'s' * (number != 1)} protected"
+        if self.audits is not None and (steps := self.audits.audits):
+            head += f", {steps} step{'s' * (steps != 1)} audited"
         if not events:
             return f"{head}, no events."
         lines = [f"{head}, {len(events)} event{'s' * (len(events) != 1)}."]
@@ -149,6 +177,7 @@ class Monitor:
 
     def finish(self) -> None:
         """Undo every hook, and show the summary."""
+        self.rounding.report(self.scope)
         self.stack.close()
         self._searches = MAX_SEARCHES
         if self.rank:

@@ -20,6 +20,8 @@ from devicesafe.ops.scope import Scope
 
 __all__ = ["DeviceSafe"]
 
+_STARTS = ("init", "fit_start", "eval_start", "predict_start")
+
 
 class DeviceSafe(CallbackBase, _composer.Callback):
     """Keeps every metric of a run right, on any device and at any precision, and logs what that took.
@@ -36,7 +38,7 @@ class DeviceSafe(CallbackBase, _composer.Callback):
     def run_event(self, event: Any, state: Any, logger: Any) -> None:
         if event.value == "init":
             self._run = None
-        if self._run is None and event.value in ("init", "fit_start", "eval_start") and self._leads(state.callbacks):
+        if self._run is None and event.value in _STARTS and self._leads(state.callbacks):
             self._run = _Run(Scope(self.config), state)
         if self._run is not None and (handler := getattr(self._run, f"on_{event.value}", None)):
             handler(state, logger)
@@ -81,6 +83,16 @@ class _Run:
         if self.monitor is not None:
             self.monitor.scan()
 
+    def on_batch_start(self, state: Any, logger: Any) -> None:
+        if self.monitor is not None:
+            self.monitor.begin_batch(state.batch, is_training=True)
+
+    def on_eval_batch_start(self, state: Any, logger: Any) -> None:
+        if self.monitor is not None:
+            self.monitor.begin_batch(state.batch, is_training=False)
+
+    on_predict_batch_start = on_eval_batch_start
+
     def on_after_backward(self, state: Any, logger: Any) -> None:
         if state.train_metrics:
             self._hand_over(state, expects_cpu=False)
@@ -100,7 +112,20 @@ class _Run:
     def on_after_train_batch(self, state: Any, logger: Any) -> None:
         self.batch.close()
 
-    on_eval_batch_end = on_after_train_batch
+    def on_batch_end(self, state: Any, logger: Any) -> None:
+        self.batch.close()
+        if self.monitor is not None:
+            self.monitor.end_batch()
+
+    on_eval_batch_end = on_predict_batch_end = on_batch_end
+
+    def on_predict_start(self, state: Any, logger: Any) -> None:
+        if self.monitor is None:
+            self._start("predict", state).scan()
+
+    def on_predict_end(self, state: Any, logger: Any) -> None:
+        if self.monitor is not None and self.monitor.stage == "predict":
+            self.on_fit_end(state, logger)
 
     def on_eval_end(self, state: Any, logger: Any) -> None:
         self.evaluation.close()
@@ -123,6 +148,7 @@ class _Run:
 
         monitor = self.monitor = Monitor(self.scope, stage, roots, _compat.global_rank())
         device = state.device
+        monitor.guard_steps(state.model, device.tensor_to_device(torch.empty(0)).device)
         if isinstance(device, _composer.DeviceMPS):
             monitor.stack.enter_context(patched(device, "tensor_to_device", _narrowing(device.tensor_to_device)))
         return monitor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -59,13 +60,28 @@ class DeviceSafe(CallbackBase, _Callback):
         ):
             stock = getattr(owner, name)
             monitor.stack.enter_context(patched(owner, name, functools.partial(replacement, monitor, stock)))
+        monitor.guard_steps(pl_module, trainer.strategy.root_device)
         monitor.scan()
 
     def _scan(self, trainer: Any, pl_module: Any) -> None:
         if self._monitor is not None:
+            self._monitor.end_batch()
             self._monitor.scan()
 
     on_fit_start = on_train_start = on_validation_start = on_test_start = on_predict_start = _scan
+
+    def _begin_batch(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.begin_batch(batch, trainer.training)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+
+    def _end_batch(self, *args: Any, **kwargs: Any) -> None:
+        if self._monitor is not None:
+            self._monitor.end_batch()
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_train_epoch_end = _end_batch  # a module may skip a batch after it has begun
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer)
@@ -113,11 +129,13 @@ def _scan_first(monitor: Monitor, convert_module: Callable[[Any], Any], module: 
 
 
 def _convert_input(monitor: Monitor, convert_input: Callable[[Any], Any], batch: Any) -> Any:
-    try:
-        return convert_input(batch)
-    except _BATCH_ERRORS:
-        pass
-    return _trees.map_tensors(batch, convert_input)
+    converted = None
+    with contextlib.suppress(*_BATCH_ERRORS):
+        converted = convert_input(batch)
+    if converted is None:
+        converted = _trees.map_tensors(batch, convert_input)
+    monitor.rounding.note(batch, converted)
+    return converted
 
 
 def _move_batch(monitor: Monitor, move_data_to_device: Callable[..., Any], batch: Any, device: Any) -> Any:

@@ -13,12 +13,23 @@
         x.sum().item()
     assert counts.items == 1
 
-It refuses float64 and mixed devices, as a Mac does. It does not model Metal's numerics, races or timing, and its
-error messages are not Apple's.
+It refuses float64 and mixed devices, as a Mac does. Its results are the CPU's, bit for bit, except under
+`reordered()`. It does not model Metal's races or timing, and its error messages are not Apple's.
 """
 
+from devicesafe.testing._assertion import assert_matches_float64
 from devicesafe.testing._counting import Counts, counting
 from devicesafe.testing._faults import Fault, inject, unimplemented
 from devicesafe.testing._install import simulate_mps
+from devicesafe.testing._numerics import reordered
 
-__all__ = ["Counts", "Fault", "counting", "inject", "simulate_mps", "unimplemented"]
+__all__ = [
+    "Counts",
+    "Fault",
+    "assert_matches_float64",
+    "counting",
+    "inject",
+    "reordered",
+    "simulate_mps",
+    "unimplemented",
+]

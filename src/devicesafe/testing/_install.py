@@ -11,6 +11,7 @@ import torch
 
 from devicesafe import _compat
 from devicesafe._errors import DeviceSafeError
+from devicesafe.catalog import probing
 from devicesafe.testing import _build, _kernels
 from devicesafe.testing._build import native
 
@@ -41,6 +42,8 @@ def simulate_mps() -> None:
     for name, kernel in _kernels.CHOOSERS.items():
         for key in ("AutogradMPS", "MPS"):
             library.impl(name.removeprefix("aten::"), kernel, key)
+    # On real hardware a probe has a process of its own, so its transfers are not the run's.
+    probing.thread_preparations.append(lambda: native.mute(True))
     _patch_torch()
     _start_backward_thread()
     _patch_lightning()

@@ -1,0 +1,112 @@
+"""How far a run is from the float64 one, beside how far rounding alone could take it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicesafe import _trees
+from devicesafe.checks.trial import NO_GRAD, Outcome, Settings, Shaker, Subject
+from devicesafe.ops import verdict
+
+MARGIN = 3.0  # times the error of the shaken runs
+MEANINGLESS = 0.5  # an allowed error, relative to the tensor, at which a wrong result might pass
+
+
+def distance(found: Tensor | None, right: Tensor) -> float:
+    """The norm of the difference; infinite if the shapes differ, or a NaN or infinity is on one side only."""
+    if found is None:
+        return size(right)
+    if found.shape != right.shape:
+        return math.inf
+    found, right = (t.to(torch.complex128 if t.is_complex() else torch.float64) for t in (found, right))
+    off = (found - right).abs().where((found != right) & ~(found.isnan() & right.isnan()), 0)
+    return size(off) if off.isfinite().all() else math.inf
+
+
+def size(tensor: Tensor) -> float:
+    values = (tensor if tensor.is_complex() or tensor.dtype != torch.bool else tensor.int()).abs().double()
+    values = values.nan_to_num(0, 0)
+    largest = float(values.max()) if values.numel() else 0.0
+    return largest and largest * float((values / largest).norm())
+
+
+def relative(found: Tensor | None, right: Tensor) -> float:
+    off, scale = distance(found, right), size(right)
+    return off / scale if scale else (math.inf if off else 0.0)
+
+
+def overall(run: Outcome, right: Outcome) -> float:
+    """One figure for a run: its worst output, or all its gradients taken together if they are worse."""
+    errors = [relative(run.outputs.get(name), t) for name, t in right.outputs.items() if t.is_floating_point()]
+    if scale := math.hypot(*map(size, right.gradients.values())):
+        errors.append(
+            math.hypot(*(distance(run.gradients.get(name), t) for name, t in right.gradients.items())) / scale
+        )
+    return max(errors, default=0.0)
+
+
+def allowances(
+    subject: Subject, reference: Settings, right: Outcome, dtype: torch.dtype, eps: float
+) -> dict[str, float]:
+    """For each tensor, the distance from float64 that arithmetic of precision `eps` can explain.
+
+    float32 kernels may be some hundreds of roundings off in a long sum; 16-bit ones sum in float32, and round once.
+    """
+    step = eps / 2 if eps >= verdict.TF32_EPS else eps * 128
+    allowed = {name: step * size(tensor) for name, tensor in right.tensors.items()}
+    for sign in (1, -1):
+        shaker = Shaker(dtype, step, sign)
+
+        @contextlib.contextmanager
+        def shaken(model: torch.nn.Module, shaker: Shaker = shaker) -> Iterator[None]:
+            for tensor in (*model.parameters(), *model.buffers()):
+                shaker.shake(tensor)
+            model.register_forward_pre_hook(lambda _, *inputs: _shake_inputs(shaker, inputs), with_kwargs=True)
+            with shaker.active():
+                yield
+
+        run = subject.run(reference, shaken).tensors
+        for name, tensor in right.tensors.items():
+            allowed[name] = max(allowed[name], distance(run.get(name), tensor))
+    return {name: MARGIN * value for name, value in allowed.items()}
+
+
+def _shake_inputs(shaker: Shaker, inputs: Any) -> None:
+    with shaker.suspended():
+        for tensor in _trees.tensors(inputs):
+            shaker.shake(tensor)
+
+
+def rows(run: Outcome, right: Outcome, allowed: dict[str, float]) -> list[dict[str, Any]]:
+    """Each tensor's `name`, relative `error`, `allowed` error, and `verdict`: expected, fault or unchecked."""
+    found, table = run.tensors, []
+    for name, tensor in right.tensors.items():
+        off, scale = distance(found.get(name), tensor), size(tensor)
+        twin = found.get(name.removesuffix(NO_GRAD)) if name.endswith(NO_GRAD) else None
+        if not tensor.numel() or (twin is not None and not distance(found.get(name), twin)):
+            continue
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            status = "unchecked" if off else "expected"  # an index may flip on any rounding
+        elif off > allowed[name] + torch.finfo(torch.float32).tiny * tensor.numel() ** 0.5 and (
+            scale or off == math.inf
+        ):
+            status = "fault"
+        else:
+            status = "expected" if allowed[name] < MEANINGLESS * scale else "unchecked"
+        scale = scale or 1.0
+        table.append({"name": name, "error": off / scale, "allowed": allowed[name] / scale, "verdict": status})
+    return table
+
+
+def layers(run: Outcome, right: Outcome) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "type": kind, "error": relative(run.layers[name][1], sample)}
+        for name, (kind, sample) in right.layers.items()
+        if name in run.layers and run.layers[name][1].shape == sample.shape
+    ]
