@@ -20,7 +20,7 @@ class Model(composer.ComposerModel):
         self.update = update or (lambda model, batch, outputs, metric: metric.update(outputs, batch[1]))
 
     def forward(self, batch):
-        return self.net(batch[0].to(self.net.weight.dtype)).squeeze(1).sigmoid()
+        return self.net(batch[0].to(self.shift.dtype)).squeeze(1).sigmoid()
 
     def loss(self, outputs, batch):
         return (outputs - batch[1]).square().mean()

@@ -45,7 +45,12 @@ def test_switched_off(monkeypatch):
     assert evaluated(constant(), DeviceSafe(), batches=data(600, 1)) == 4.0
 
 
-@pytest.mark.parametrize("run", [evaluated, fitted])
+def predicted(model, callback):
+    model.forward = lambda batch: {}["mine"]
+    trainer(model, callback).predict(data())
+
+
+@pytest.mark.parametrize("run", [evaluated, fitted, predicted])
 def test_nothing_leaks_after_an_exception(run):
     model, before = Model(BinaryAUROC, lambda *args: {}["mine"]), vars(Metric)["__init__"]
     with pytest.raises(KeyError, match="mine"):

@@ -1,11 +1,15 @@
 """Tests for a real CUDA or mps device."""
 
+import re
+
 import pytest
 import torch
 from torchmetrics.classification import BinaryF1Score
 from torchmetrics.image import VisualInformationFidelity
 
+import devicesafe
 from devicesafe import wrap
+from devicesafe.catalog import loader
 from devicesafe.lightning import DeviceSafe
 from tests import sweep
 from tests.helpers import WARNINGS, events, scores_and_labels
@@ -45,3 +49,26 @@ def test_a_healthy_run_is_bit_identical(accelerator):
     options = {"accelerator": accelerator.type, "devices": 1}
     assert trained(DeviceSafe(), **options) == trained(**options)
     assert not events(*WARNINGS)
+
+
+def test_probes_fire_for_the_faults_measured_on_this_kind_of_gpu_and_for_no_others(accelerator):
+    report = devicesafe.doctor(accelerator, slow=True)
+    print(report)
+    results = report.details["probes"]
+    assert "clean" in results.values() and not {"crashed", "hung"} & set(results.values())
+    if re.search("H[12]00", report.subject) and torch.__version__.startswith("2.11"):
+        rules = [rule for rule in loader.builtin_rules() if rule.probe in results and not rule.intermittent]
+        measured = {rule.id for rule in rules if "H200" in rule.reported + rule.trigger + rule.affects}
+        assert {
+            rule.id for rule in rules if results[rule.probe] == "fired" and not rule.id.startswith("tm-")
+        } == measured
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["MLP", "ResNet", "ViT", "BERT", "GPT-2", "T5", "Whisper", "LSTM", "GRU"])
+def test_an_audit_of_a_real_architecture_finds_nothing_that_no_rule_lists(accelerator, name, autocast):
+    from benchmarks import models
+
+    with devicesafe.audit() as report:
+        models.train(*models.build(name, str(accelerator)), autocast)
+    assert report.checked and all(finding.rule for finding in report.faults), str(report)

@@ -18,7 +18,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 
 import devicesafe
 from devicesafe import testing, wrap
-from devicesafe.metrics import schedule
+from devicesafe.ops import schedule
 from tests.helpers import WARNINGS, aten, events, plus_one, rule_file, scaled, scores_and_labels
 from tests.models import FeatureDistance, Features, Running
 

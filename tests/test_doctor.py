@@ -1,0 +1,103 @@
+import io
+import json
+import re
+
+import pytest
+import torch
+
+import devicesafe
+from devicesafe.catalog import probing
+from devicesafe.catalog.host import Host
+from devicesafe.checks import doctor, text
+from devicesafe.cli import main
+from tests.helpers import python, rule_file
+
+pytestmark = pytest.mark.once
+ANY_DEVICE = {
+    "fused-sgd-skipped-first-step",
+    "muon-bf16-momentum",
+    "nll-loss2d-fp16-mean",
+    "cpu-inductor-attention-permuted-key",
+}
+
+
+def faults(capsys, *words):
+    status = main(["doctor", "--json", *words])
+    found = {each["rule"] for each in json.loads(capsys.readouterr().out)["findings"] if each["verdict"] == "fault"}
+    assert status == bool(found)
+    return found
+
+
+def test_the_faults_of_old_macs(capsys):
+    found = faults(capsys, "--device", "mps", "--torch", "2.2.2", "--macos", "14.4.1")
+    assert {"mps-linear-1x1-grad", "mps-scalar-fill-macos-14-4"} <= found and "mps-lstm-backward" not in found
+    assert "mps-lstm-backward" in faults(capsys, "--device", "MPS", "--torch", "1.13.1")
+    assert "mps-scalar-fill-macos-14-4" not in faults(capsys, "--torch", "2.2.2", "--macos", "14.3")
+    assert "mps-bmm-large-k" in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "m2")
+    assert "mps-bmm-large-k" not in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "M4 Pro")
+    assert not faults(capsys, "--device", "cuda", "--torch", "2.7.0")
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the faults are those of torch 2.13")
+def test_the_real_faults_of_this_cpu(tmp_path):
+    done = python(
+        "-m", "devicesafe", "doctor", "--device", "cpu", "--json", env={"XDG_CACHE_HOME": str(tmp_path)}, check=False
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, done.stderr, report["ok"]) == (1, "", False)
+    assert {each["rule"] for each in report["findings"] if each["evidence"] == "shown"} == ANY_DEVICE
+
+
+def test_a_probe_that_crashes_or_hangs_is_a_finding(monkeypatch):
+    planted = (
+        "import os, time; from devicesafe.catalog.probes._tools import REGISTRY as R; "
+        "R['fused-sgd-skipped-first-step'] = lambda d: os.abort(); R['muon-bf16-momentum'] = lambda d: time.sleep(99); "
+    )
+    stock = probing.child_command
+    monkeypatch.setattr(probing, "child_command", lambda *a: [*stock(*a)[:2], planted + stock(*a)[2], *stock(*a)[3:]])
+    monkeypatch.setattr(probing, "PROBE_SECONDS", 3.0)
+    monkeypatch.setattr(probing, "_known", {})
+    report = devicesafe.doctor("cpu", config=devicesafe.Config(ignore="cpu-inductor-attention-permuted-key"))
+    evidence = {finding.rule: finding.evidence for finding in report.faults}
+    assert (evidence["fused-sgd-skipped-first-step"], evidence["muon-bf16-momentum"]) == ("crashed", "hung")
+    assert report.details["probes"]["cpu-bf16-matmul-no-onednn"] == "clean"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_colour_in_a_terminal_only_and_users_text_stays_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm"), monkeypatch.setenv("COLUMNS", "80"), monkeypatch.delenv("NO_COLOR", False)
+    config = devicesafe.Config(catalog=rule_file(tmp_path, 'device = "mps"\nops = ["sum"]\nadvice = "\\u001b[2Jboo"'))
+    report = doctor.ask(Host("mps", "2.2.2"), config)
+    assert "\x1b" not in str(report) and r"\x1b[2Jboo" in str(report)
+    styled = text.render(report, Terminal())
+    assert "\x1b[1;31mKnown to be wrong here" in styled and "\x1b[2J" not in styled
+    assert max(map(len, re.sub(r"\x1b\[[\d;]+m", "", styled).splitlines())) <= 80
+
+
+def test_explain(capsys):
+    assert main(["explain", "MPS-Linear-1x1-grad"]) == 0
+    printed = capsys.readouterr().out
+    assert "Probably fixed in torch 2.3.0 (inferred" in printed and "pytorch/issues/123259" in printed
+    assert main(["explain", "mps-pad-large-1d", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["ops"] == ["aten::constant_pad_nd"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["explain", "mps-lstm-bakward"], "Did you mean: mps-lstm-backward"),
+        (["explain", "cumsum"], "mps-cumsum-bool"),
+        (["doctor", "--device", "gpu"], "--device 'gpu' is not valid.*mps, cuda"),
+        (["doctor", "--torch", "latest"], "--torch: 'latest' is not a version"),
+        (["doctor", "--torch", "2.2", "--catalog", "none.toml"], "none.toml: cannot be read"),
+        ([], "required"),
+    ],
+)
+def test_bad_usage_exits_with_2(capsys, words, message):
+    with pytest.raises(SystemExit) as exit:
+        raise SystemExit(main(words))
+    assert exit.value.code == 2 and re.search(message, capsys.readouterr().err)
