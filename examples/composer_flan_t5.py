@@ -54,7 +54,7 @@ def evaluate(device: str, callbacks: list[DeviceSafe], count: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=40, help="of 4 sentences each")
+    parser.add_argument("--batches", type=int, default=20, help="of 4 sentences each")
     count = parser.parse_args().batches
     warnings.simplefilter("ignore")
     logging.getLogger("composer").setLevel(logging.ERROR)

@@ -39,6 +39,18 @@ def test_rounding_is_expected_and_five_percent_is_a_fault_at_any_scale(dtype, sc
     assert ("is tiny" in str(report)) is (scale < 1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("off", [1.0, 1.05])
+def test_a_wrong_gradient_shows_in_a_relu_network(seed, off):
+    class Backward(nn.Module):
+        def forward(self, x):
+            return x + (x - x.detach()) * (0 if x.dtype == torch.float64 else off - 1)
+
+    torch.manual_seed(seed)
+    hidden = [layer for _ in range(3) for layer in (nn.Linear(128, 128), nn.ReLU())]
+    assert compare(nn.Sequential(*hidden, Backward()), torch.randn(64, 128), "cpu").ok is (off == 1)
+
+
 def test_every_tensor_has_a_name_and_the_model_is_left_as_it_was():
     model, x = convnet()
     model[5].weight.grad = torch.ones(4, 288)

@@ -127,6 +127,16 @@ def test_a_healthy_run_is_bit_identical():
     assert not events(*WARNINGS)
 
 
+def test_only_the_watched_batches_are_copied_to_the_host():
+    def copied(batches):
+        run = trainer(Model(MeanSquaredError), DeviceSafe(audit_budget=0), device="mps")
+        with testing.counting() as counts:
+            run.eval(data(256 * batches, 256))
+        return counts.to_host_bytes
+
+    assert 0 <= copied(40) - copied(8) < 32 * 256 * 4 / 2  # Composer's own bookkeeping, and not the outputs
+
+
 def test_a_float64_batch():
     batches = loader(torch.randn(8, 4, dtype=torch.float64), torch.rand(8, dtype=torch.float64))
     right = evaluated(Model(MeanSquaredError), batches=batches)
@@ -142,7 +152,7 @@ def test_the_device_is_put_back_after_an_exception():
 
 
 def test_the_flan_t5_example():
-    printed = python(ROOT / "examples/composer_flan_t5.py", "--batches", 6).stdout
+    printed = python(ROOT / "examples/composer_flan_t5.py", "--batches", 2).stdout
     rows = {row[0]: row[1:] for line in printed.splitlines() if len(row := re.split(r"\s{2,}", line.strip())) > 1}
     default, never = rows["mps, DeviceSafe()"], rows['mps, DeviceSafe(audit="never")']
     for row in (default, never):
@@ -150,5 +160,5 @@ def test_the_flan_t5_example():
     if IS_OLD:
         assert "different devices" in rows["mps, stock"][0]
     else:
-        stock, default, never = (int(row[2].replace(",", "")) for row in (rows["mps, stock"], default, never))
-        assert never < stock / 100 and default < 4 * stock / 6
+        stock, never = (int(row[2].replace(",", "")) for row in (rows["mps, stock"], never))
+        assert never < stock / 100

@@ -47,8 +47,8 @@ def compare(
     torch.compile's keywords. `loss` takes the output; without one, the outputs get a fixed random gradient.
 
     A difference is a fault if an op fails an `audit`, or if it is over three times what shaking every op of the float64
-    run by its rounding error does. It costs about ten runs, three of them in float64 on the CPU. With `compile`, it
-    clears torch.compile's caches.
+    run by its rounding error does. It costs about ten runs, up to five of them in float64 on the CPU. With
+    `compile`, it clears torch.compile's caches.
     """
     target = as_device(device, "compare")
     _validate(model, target, dtype, autocast)
@@ -243,7 +243,8 @@ class _Comparison:
         if names := [row["name"] for row in rows if row["verdict"] == "unchecked"]:
             shown = ", ".join(names[:6]) + (f", and {len(names) - 6} more" if len(names) > 6 else "")
             report.unchecked.append(
-                f"{shown}: zero, not finite, or so sensitive to rounding that a wrong value could pass."
+                f"{len(names)} of {len(rows)} tensors are zero, not finite, or so sensitive to rounding that a wrong "
+                f"value could pass: {shown}."
             )
         inputs = _trees.named_tensors(subject.args, "input") | _trees.named_tensors(subject.kwargs, "input")
         floats = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point() and tensor.numel() > 1}

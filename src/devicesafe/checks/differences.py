@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -56,25 +57,36 @@ def allowances(
 ) -> dict[str, float]:
     """For each tensor, the distance from float64 that arithmetic of precision `eps` can explain.
 
-    float32 kernels may be some hundreds of roundings off in a long sum; 16-bit ones sum in float32, and round once.
+    16-bit kernels sum in float32 and round once, so half an epsilon of shaking is ample. float32 kernels may be some
+    hundreds of roundings off in a long sum, so they get 128. But a gradient also jumps when a ReLU flips, and a shake
+    that large flips far more of them than rounding does. So a small shake is tried too: where the effect does not grow
+    in proportion to the shake, it comes from flips, and the small one's counts.
     """
-    step = eps / 2 if eps >= verdict.TF32_EPS else eps * 128
-    allowed = {name: step * size(tensor) for name, tensor in right.tensors.items()}
+    if eps >= verdict.TF32_EPS:
+        effects = _effects(subject, reference, right, dtype, eps / 2)
+    else:
+        small, large = (_effects(subject, reference, right, dtype, eps * step) for step in (8, 128))
+        effects = {n: 2 * small[n] if large[n] < 8 * small[n] else min(large[n], 16 * small[n]) for n in small}
+    return {name: MARGIN * effect for name, effect in effects.items()}
+
+
+def _effects(
+    subject: Subject, reference: Settings, right: Outcome, dtype: torch.dtype, step: float
+) -> dict[str, float]:
+    effects = {name: step * size(tensor) for name, tensor in right.tensors.items()}
     for sign in (1, -1):
-        shaker = Shaker(dtype, step, sign)
+        run = subject.run(reference, functools.partial(_shaken, Shaker(dtype, step, sign))).tensors
+        effects = {name: max(effects[name], distance(run.get(name), t)) for name, t in right.tensors.items()}
+    return effects
 
-        @contextlib.contextmanager
-        def shaken(model: torch.nn.Module, shaker: Shaker = shaker) -> Iterator[None]:
-            for tensor in (*model.parameters(), *model.buffers()):
-                shaker.shake(tensor)
-            model.register_forward_pre_hook(lambda _, *inputs: _shake_inputs(shaker, inputs), with_kwargs=True)
-            with shaker.active():
-                yield
 
-        run = subject.run(reference, shaken).tensors
-        for name, tensor in right.tensors.items():
-            allowed[name] = max(allowed[name], distance(run.get(name), tensor))
-    return {name: MARGIN * value for name, value in allowed.items()}
+@contextlib.contextmanager
+def _shaken(shaker: Shaker, model: torch.nn.Module) -> Iterator[None]:
+    for tensor in (*model.parameters(), *model.buffers()):
+        shaker.shake(tensor)
+    model.register_forward_pre_hook(lambda _, *inputs: _shake_inputs(shaker, inputs), with_kwargs=True)
+    with shaker.active():
+        yield
 
 
 def _shake_inputs(shaker: Shaker, inputs: Any) -> None:

@@ -26,7 +26,7 @@ _STYLE = """
 .devicesafe pre { overflow-x: auto; font-size: .85em; }
 .devicesafe svg { width: 100%; font-size: 11px; fill: currentColor; }
 """
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 900, 330, 80, 110, 12
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 900, 330, 105, 110, 12
 
 
 def _escaped(value: object) -> str:

@@ -100,7 +100,7 @@ def tables(report: Report, most: int = 8) -> list[tuple[str, list[list[str]]]]:
     if report.layers:
         highest, jumps = 0.0, []
         for index, layer in enumerate(report.layers):
-            if layer["error"] > highest:
+            if layer["error"] > 1.1 * highest:
                 jumps.append((layer["error"] / highest if highest else float("inf"), index))
                 highest = layer["error"]
         chosen = sorted(sorted(jumps, reverse=True)[:most], key=lambda jump: jump[1])
@@ -113,7 +113,7 @@ def tables(report: Report, most: int = 8) -> list[tuple[str, list[list[str]]]]:
 
 
 def _growth(factor: float) -> str:
-    return "first" if factor == float("inf") else f"x{factor:.3g}"
+    return "first" if factor == float("inf") else f"x{factor:,.{int(factor < 10)}f}"
 
 
 def conclusion(report: Report) -> str:

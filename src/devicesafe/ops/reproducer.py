@@ -209,7 +209,7 @@ def _fill(values: Tensor) -> tuple[Any, ...]:
         return ("normal", 0, 0)
     scale = 10.0 ** round(math.log10(float(finite.square().mean().sqrt()) or 1e-30))
     if finite.min() >= 0:
-        return ("uniform", scale / 2, scale) if finite.numel() > 1 else ("normal", scale, 0)
+        return ("uniform", scale / 10, scale) if finite.numel() > 1 else ("normal", scale, 0)
     return ("normal", 0, scale)
 
 

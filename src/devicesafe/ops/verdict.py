@@ -46,7 +46,8 @@ class Verdict:
     def __str__(self) -> str:
         if self.note:
             return self.note
-        return f"its error is {self.error:.3g} rounding units, where {self.allowed:.3g} are allowed"
+        error = f"{self.error:,.1f}" if self.error < 100 else f"{self.error:,.0f}"
+        return f"its error is {error} rounding units, where {self.allowed:,.0f} are allowed"
 
 
 def wrong(note: str) -> Verdict:
