@@ -61,7 +61,7 @@ def test_every_tensor_has_a_name_and_the_model_is_left_as_it_was():
         f"{n}.grad" for n, _ in model.named_parameters()
     ]
     assert [layer["name"] for layer in report.layers] == [*"012345", "(model)"]
-    assert "0.bias.grad" in report.unchecked[0]  # it is zero but for rounding, in front of a batch norm
+    assert "0.bias.grad" in report.unchecked[-1]  # it is zero but for rounding, in front of a batch norm
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and model[5].weight.grad.all() and torch.equal(stream, torch.get_rng_state())
     assert not any(module._forward_hooks for module in model.modules())

@@ -115,3 +115,19 @@ def test_logging_a_metric_that_is_on_the_cpu(make, options):
 def test_bf16_true_on_the_device():
     data = loader(torch.full((600,), 2.5), batch_size=1)
     assert logged(Scorer(MeanMetric), data, DeviceSafe(), precision="bf16-true", **MPS) == 2.5
+
+
+def test_a_metric_that_fell_back_survives_validate_then_fit():
+    module, data = Scorer(MeanSquaredError), loader(torch.ones(64), torch.zeros(64))
+    run = trainer(DeviceSafe(fallback="always"), num_sanity_val_steps=1, **MPS)
+    run.validate(module, data, verbose=False)
+    run.fit(module, data, data)
+    assert run.callback_metrics["value"] == 1
+
+
+def test_an_ignored_metric_is_left_alone_by_audits_too():
+    data = loader(*scores_and_labels())
+    with testing.inject(aten.sum, plus_one):
+        wrong = logged(Scorer(BinaryF1Score), data, **MPS)
+        assert logged(Scorer(BinaryF1Score), data, DeviceSafe(ignore="validated"), **MPS) == wrong
+    assert wrong != logged(Scorer(BinaryF1Score), data) and not events(*WARNINGS)

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, SumMetric, wrappers
+from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection, SumMetric, wrappers
 from torchmetrics.audio import SignalDistortionRatio
 from torchmetrics.classification import (
     BinaryAUROC,
@@ -365,6 +365,22 @@ def test_a_metric_that_fell_back_pickles_as_a_working_stock_one():
     metric = wrap(MeanMetric(), fallback="always").to("mps")
     metric.update(torch.ones(2, device="mps"))
     assert value(pickle.loads(pickle.dumps(metric)), torch.full((2,), 3.0)) == 2
+
+
+def test_a_list_that_the_metric_keeps_on_the_cpu_stays_there():
+    class Kept(Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("values", [], "cat")
+
+        def update(self, x):
+            self.values.append(x.cpu())
+
+        def compute(self):
+            return torch.cat(self.values).numpy().mean()
+
+    metric = wrap(Kept()).to("mps")
+    assert value(metric, torch.ones(100), call="forward") == 1 and metric.values[0].is_cpu and not devicesafe.events()
 
 
 def test_torchs_own_hidden_fallback_is_mentioned(monkeypatch):

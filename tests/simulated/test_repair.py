@@ -160,6 +160,18 @@ def test_in_place_and_out_ops_views_and_autograd_keep_working(tmp_path, use):
             torch.testing.assert_close(run("mps"), run("cpu"), check_device=False)
 
 
+def test_numbers_in_place_of_tensors(tmp_path):
+    def run(device):
+        x = torch.arange(1.0, 5).to(device)
+        return [x + 1, 1 / x, x % 3, 3 % x, x.half() % 1.1, x.long() & 1, x // 2, x.long() * 1.5, x.xlogy(2), x.fmod(2)]
+
+    ops = ["add", "mul", "div", "remainder", "fmod", "bitwise_and", "floor_divide", "xlogy"]
+    with guard(catalog=rule_file(tmp_path, f'device = "mps"\nops = {ops}')):
+        found = run("mps"), run("cpu")
+    torch.testing.assert_close(found, (run("cpu"),) * 2, check_device=False, rtol=0, atol=0)
+    assert len(events("repair")) >= 6
+
+
 def test_a_rule_may_name_a_composite_function(tmp_path):
     x = torch.randn(3, 4)
     with (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -67,6 +68,31 @@ def on_trace(callback: Callable[[Any, Any, Any], None]) -> contextlib.AbstractCo
         return stock(self, func, types, args, kwargs or {})
 
     return patched(FakeTensorMode, "dispatch", dispatch)
+
+
+def on_generated_code(callback: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back when kernels run that Inductor, if it is loaded already, has generated."""
+    modules = (sys.modules.get(f"torch._inductor.{name}") for name in ("output_code", "codecache"))
+    graph = next((module.CompiledFxGraph for module in modules if module and hasattr(module, "CompiledFxGraph")), None)
+    if graph is None:
+        return contextlib.nullcontext()
+    stock = graph.__call__
+
+    def call(*args: Any) -> Any:
+        callback()
+        return stock(*args)
+
+    return patched(graph, "__call__", call)
+
+
+def is_inside_compiled_function() -> bool:
+    """Also while compiled functions are being forced to run eagerly."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename == torch._dynamo.eval_frame.__file__ and frame.f_locals.get("callback"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def has_symbolic_shape(tensor: torch.Tensor) -> bool:

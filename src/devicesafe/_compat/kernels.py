@@ -43,7 +43,12 @@ class Interception:
                 self._register(op, key, handler, functools.partial(_with_autograd, device_type))
 
     def _register(self, op: OpOverload, key: str, handler: Handler, real: Real) -> None:
+        formals = enumerate(_compat.schema(op).arguments)
+        strict = [] if _takes_numbers(op) else [i for i, formal in formals if str(formal.type) == "Tensor"]
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
+            if any(i < len(args) and isinstance(args[i], (int, float, complex)) for i in strict):
+                args = _with_tensors(args, strict)
             return handler(op, real, args, kwargs)
 
         with warnings.catch_warnings():
@@ -54,6 +59,24 @@ class Interception:
 
     def remove(self) -> None:
         self._library._destroy()
+
+
+def _takes_numbers(op: OpOverload) -> bool:
+    return _C._should_allow_numbers_as_tensors(_compat.op_name(op).partition("::")[2])
+
+
+def _with_tensors(args: tuple[Any, ...], positions: list[int]) -> tuple[Any, ...]:
+    """In `x % 3` the 3 is a tensor by the time that it gets here. Python sees a number, which the op would refuse."""
+    lead = next((value for value in args if isinstance(value, torch.Tensor)), torch.tensor(0))
+
+    def tensor(number: Any) -> torch.Tensor:
+        dtype = torch.result_type(lead, number)
+        keeps_digits = dtype.is_floating_point and lead.dim() and lead.is_floating_point()
+        return torch.tensor(number, dtype=torch.promote_types(dtype, torch.float32) if keeps_digits else dtype)
+
+    return tuple(
+        tensor(x) if i in positions and isinstance(x, (int, float, complex)) else x for i, x in enumerate(args)
+    )
 
 
 def _below_autograd(op: OpOverload, args: Any, kwargs: Any) -> Any:

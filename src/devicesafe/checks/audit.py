@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from devicesafe import _compat, _config
-from devicesafe._compat import compiler
 from devicesafe._config import Config, Options
 from devicesafe.checks.progress import Progress
 from devicesafe.checks.report import Finding, Report
@@ -73,9 +72,9 @@ def auditing(
             elif (op, phase, "fault") not in found:
                 report.unconfirmed.append(finding)
         report.unchecked += [f"{op}: {why}." for op, why in auditor.gaps()]
-        if model is None and (auditor.places.met_compiled() or compiler.graphs_compiled()):
+        if auditor.places.met_compiled:
             report.unchecked.append(
-                "Compiled code, if any was called, ran eagerly, so its own kernels were not checked. "
+                "Compiled code ran eagerly, so its own kernels were not checked. "
                 "Use devicesafe.compare(model, args, compile=True)."
             )
         coverage = report.details["coverage"] = auditor.coverage()

@@ -107,12 +107,13 @@ class Guard:
                 guard.parked.setdefault(device.type, cause)
             states.settle(member, CPU, guard.floor if guard else None)
 
-    def settle(self, metric: Metric) -> None:
+    def settle(self, metric: Metric, loaded: bool = False) -> None:
         """Put the states where they belong, and widen them."""
         home = CPU if self.cause_to_park(metric, tm.home(metric)) else tm.home(metric)
         if home.type == "meta":
             return
-        devices, dtypes = states.settle(metric, home, self.floor if fits(self.floor or torch.float32, home) else None)
+        floor = self.floor if fits(self.floor or torch.float32, home) else torch.float32
+        devices, dtypes = states.settle(metric, home, floor, loaded)
         if devices and home == tm.home(metric):
             self.emit("move", home, f"Moved states from {', '.join(sorted(devices))} to {home}, where the metric is.")
         if dtypes:
@@ -135,9 +136,9 @@ class Guard:
                 message = f"Moved the metric to {device}, where its inputs are; nothing else moves it. To have it moved"
                 self.emit("move", device, f"{message} with the model, keep it in an nn.ModuleList or nn.ModuleDict.")
 
-    def inputs(self, args: Any, kwargs: Any, device: torch.device, quiet: bool = False) -> tuple[Any, Any]:
+    def inputs(self, args: Any, kwargs: Any, device: torch.device, widen: bool = True) -> tuple[Any, Any]:
         """The arguments, on `device` and wide enough."""
-        floor = self.input_floor
+        floor = self.input_floor if widen else None
         for value in (*args, *kwargs.values()):
             if isinstance(value, Tensor):
                 if not is_on(value, device) or precision.widened(value.dtype, floor) is not value.dtype:
@@ -159,7 +160,7 @@ class Guard:
         args, kwargs = _trees.map_tensors((args, kwargs), place)
         if widened:
             self.upcast(device, f"Widened its inputs from {', '.join(sorted(widened))}")
-        if moved and not quiet:
+        if moved and not self.parked and self.lent_from is None:  # else the fallback has said so
             source = min(moved)
             cure = f"Call .to({source!r}) on the metric" if device.type == "cpu" else f"Make them on {device}"
             self.emit(
@@ -244,8 +245,7 @@ class Guard:
             can_retry = phase == "compute" or saved is not None
             if watcher is not None or not can_retry or kind in _COMPLETE or not self._is_refusal(error):
                 raise
-            cause = watch.no_float64(home) if isinstance(error, TypeError) and "64" in str(error) else None
-            cause = cause or watch.refused(home, f"an op in its {phase}", error)
+            cause = watch.refused(home, f"an op in its {phase}", error)
         else:
             if watcher is not None and watcher.causes:  # some of its tensors may have been left on the CPU
                 result = self._deliver(result, home)
@@ -265,15 +265,15 @@ class Guard:
         try:
             if held:
                 self.upcast(device, f"Held off {held}")
+            args, kwargs = self.inputs(args, kwargs, device, widen=watcher is None)
             if watcher is None and not self.has_parts:
-                args, kwargs = self.inputs(args, kwargs, device, quiet=bool(self.parked) or self.lent_from is not None)
                 return method(*args, **kwargs)
             with contextlib.ExitStack() as stack:
                 if self.has_parts and any(self._is_amiss(t, device) for t in states.network_tensors(metric)):
                     stack.enter_context(states.Loan(metric, to_cpu=device.type == "cpu", widen=floor is not None))
                 if watcher is not None:
                     stack.enter_context(watcher.active())
-                args, kwargs = self.inputs(args, kwargs, device, quiet=bool(self.parked) or self.lent_from is not None)
+                    args, kwargs = self.inputs(args, kwargs, device)  # the cast is an op of the device's, too
                 return method(*args, **kwargs)
         finally:
             for step in undo:

@@ -6,10 +6,9 @@ there. So it stays on the device only for as long as it is shown to work, and to
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +22,7 @@ from devicesafe.metrics import states, watch
 from devicesafe.metrics.guard import Guard, guard_of
 from devicesafe.metrics.watch import Cause
 from devicesafe.metrics.watching import watching
-from devicesafe.ops.mode import current
+from devicesafe.ops.mode import Watcher, current
 from devicesafe.ops.tolerant import Tolerant
 
 PHASE = "update_metric"
@@ -120,25 +119,8 @@ class Handover:
         return result
 
 
-class _Forgiving(Tolerant):
-    """A Tolerant mode that stands aside inside a wrapped metric, as a Watch does."""
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        outer, current.watch = current.watch, self
-        try:
-            with self:
-                yield
-        finally:
-            current.watch = outer
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        self.paused, current.watch = True, None
-        try:
-            yield
-        finally:
-            self.paused, current.watch = False, self
+class _Forgiving(Watcher, Tolerant):
+    pass
 
 
 def _bring_kept_to_cpu(made: list[weakref.ref[Tensor]], metric: Metric) -> bool:

@@ -42,25 +42,41 @@ def needs_float64(metric: Metric, device: torch.device) -> bool:
     return any(isinstance(tensor, Tensor) and not fits(tensor.dtype, device) for tensor in held)
 
 
+def stays_on_cpu(metric: Metric, state: Any) -> bool:
+    """A list that is wholly on the CPU is there on purpose, to save the device's memory or to feed NumPy."""
+    if not isinstance(state, list):
+        return False
+    return metric.compute_on_cpu or all(end.is_cpu for end in _trees.tensors(state[:1] + state[-1:]))
+
+
+def _is_stale(tensor: Tensor) -> bool:
+    """A state that was reset in inference mode cannot be updated outside it."""
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def is_settled(metric: Metric, device: torch.device, floor: torch.dtype | None, lists: bool) -> bool:
     """A quick look at the states; at the ends of those that are lists only if `lists`."""
     attributes = vars(metric)
     for name in tm.defaults(metric):
         state = attributes.get(name)
         if isinstance(state, Tensor):
-            ends: Any = (state,)
-        elif lists and isinstance(state, list) and state and not metric.compute_on_cpu:
-            ends = [end for end in (state[0], state[-1]) if isinstance(end, Tensor)]
-        else:
-            continue
-        for end in ends:
-            if not is_on(end, device) or widened(end.dtype, floor) is not end.dtype:
+            if not is_on(state, device) or widened(state.dtype, floor) is not state.dtype or _is_stale(state):
+                return False
+        elif lists and isinstance(state, list):
+            where = CPU if stays_on_cpu(metric, state) else device
+            ends = (end for end in state[:1] + state[-1:] if isinstance(end, Tensor))
+            if any(not is_on(end, where) or widened(end.dtype, floor) is not end.dtype for end in ends):
                 return False
     return True
 
 
-def settle(metric: Metric, device: torch.device, floor: torch.dtype | None) -> tuple[set[str], set[torch.dtype]]:
-    """Put the states on `device`, in `floor` or wider. Returns the devices and dtypes that they left."""
+def settle(
+    metric: Metric, device: torch.device, floor: torch.dtype | None, loaded: bool = False
+) -> tuple[set[str], set[torch.dtype]]:
+    """Put the states on `device`, in `floor` or wider. Returns the devices and dtypes that they left.
+
+    `loaded` states are wherever their checkpoint was, so lists among them move too.
+    """
     devices: set[str] = set()
     dtypes: set[torch.dtype] = set()
 
@@ -69,15 +85,17 @@ def settle(metric: Metric, device: torch.device, floor: torch.dtype | None) -> t
             dtype = widened(tensor.dtype, floor)
             devices.update(() if is_on(tensor, where) else [str(tensor.device)])
             dtypes.update({tensor.dtype} - {dtype})
-            return _compat.with_version(move, tensor, where, dtype)
+            is_frozen = tensor is value and _is_stale(tensor)
+            return _compat.with_version(move, tensor.clone() if is_frozen else tensor, where, dtype)
 
         return _trees.map_tensors(value, place)
 
     defaults = tm.defaults(metric)
     for name, default in defaults.items():
         state = getattr(metric, name)
+        stays = stays_on_cpu(metric, state) and (metric.compute_on_cpu or not loaded)
         defaults[name] = placed(default, device)
-        setattr(metric, name, placed(state, CPU if isinstance(state, list) and metric.compute_on_cpu else device))
+        setattr(metric, name, placed(state, CPU if stays else device))
     if floor is not None:
         tm.raise_dtype(metric, floor)
     return devices, dtypes

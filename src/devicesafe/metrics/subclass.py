@@ -38,6 +38,7 @@ def protect(
         return guard
     if scope.ignores_path(path):
         _detach(metric)
+        scope.left_alone[id(metric)] = metric
         return None
     if guard is None:
         guard = Guard(scope, path)
@@ -133,6 +134,8 @@ def _guarded_class(stock: type) -> type:
         for name, value in vars(source).items()
         if callable(value) or isinstance(value, property)
     }
+    if hasattr(stock, "__deepcopy__"):  # the class knows best; a callback wraps the copy again if need be
+        del members["__deepcopy__"]
     if issubclass(stock, Metric):
         stock_forward = stock.forward
 
@@ -237,7 +240,7 @@ class _MetricOverrides:
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
         _stock(self)._load_from_state_dict(self, *args, **kwargs)
-        vars(self)[ATTRIBUTE].settle(self)
+        vars(self)[ATTRIBUTE].settle(self, loaded=True)
 
     def _reduce_states(self: Any, incoming_state: dict[str, Any]) -> None:
         """`forward` sets the running states aside, and a fallback in between leaves them on the device."""
@@ -245,7 +248,7 @@ class _MetricOverrides:
         if not _compat.is_compiling() and (guard.parked or not guard.in_forward):
             where = CPU if tm.home(self).type in guard.parked else tm.home(self)
             incoming_state = {
-                name: state if self.compute_on_cpu and isinstance(state, list) else _moved(state, where)
+                name: state if states.stays_on_cpu(self, state) else _moved(state, where)
                 for name, state in incoming_state.items()
             }
         _stock(self)._reduce_states(self, incoming_state)

@@ -101,6 +101,8 @@ class Auditor(OpMode):
             return call.run()  # a metric's own check
         if self.device_type not in (None, call.device.type) or ambiguous.computes_nothing(call):
             return call.run()
+        if origin.is_inside(self.scope.left_alone):
+            return call.run()
         if call.name in self.overrides:
             return self.overrides[call.name](call)
         if self.scope.advisor.ignores(call.name):

@@ -39,28 +39,37 @@ class _Current(threading.local):
 current = _Current()
 
 
-class OpMode(_compat.TorchDispatchMode):
-    supports_higher_order_operators = True
+class Watcher:
+    """A mode that stands aside inside a wrapped metric, which decides for itself."""
+
     paused = False
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Watch the block. Compiled functions run eagerly in it, and are compiled as before after it."""
+    def active(self: Any) -> Iterator[None]:
         outer, current.watch = current.watch, self
         try:
-            with _compat.force_eager(), _compat.subclasses_allowed(), self:
+            with self:
                 yield
         finally:
             current.watch = outer
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Stand aside for a wrapped metric, which decides for itself."""
         self.paused, current.watch = True, None
         try:
             yield
         finally:
             self.paused, current.watch = False, self
+
+
+class OpMode(Watcher, _compat.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Watch the block. Compiled functions run eagerly in it, and are compiled as before after it."""
+        with _compat.force_eager(), _compat.subclasses_allowed(), super().active():
+            yield
 
     def handle(self, call: Call) -> Any:
         """Run a call on ordinary tensors, and return its result."""

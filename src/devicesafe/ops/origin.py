@@ -6,6 +6,7 @@ import dataclasses
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,16 @@ def modules() -> list[torch.nn.Module]:
                 found.append(owner)
         frame = frame.f_back
     return found
+
+
+def is_inside(objects: Mapping[int, Any]) -> bool:
+    """Whether a method of one of `objects`, which are keyed by id, is running."""
+    frame: Any = sys._getframe(1) if objects else None
+    while frame is not None and not (
+        frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in objects
+    ):
+        frame = frame.f_back
+    return frame is not None
 
 
 def optimizer() -> torch.optim.Optimizer | None:
@@ -96,12 +107,14 @@ class Places:
     def __init__(self, model: torch.nn.Module | None) -> None:
         self._roots = {} if model is None else {id(model): model}
         self._forward: dict[int, Place] = {}
+        self.met_compiled = False
 
     def here(self) -> Place:
         running, node = modules(), _compat.current_autograd_node()
         if node is not None and not (running and torch.is_grad_enabled()):  # else a checkpoint is being recomputed
             place = self._forward.get(_compat.sequence_number(node), Place("backward", label=node.name()))
             return dataclasses.replace(place, phase="backward")
+        self.met_compiled = self.met_compiled or compiler.is_inside_compiled_function()
         stepping = None if running or node is not None else optimizer()
         if stepping is not None:
             return Place("optimizer", line=user_line(), label=type(stepping).__name__)
@@ -115,9 +128,6 @@ class Places:
                 self._forward.clear()
             self._forward.setdefault(_compat.last_sequence_number(), place)
         return place
-
-    def met_compiled(self) -> bool:
-        return any(compiler.is_compiled(module) for root in self._roots.values() for module in root.modules())
 
     def end_step(self) -> None:
         self._forward.clear()

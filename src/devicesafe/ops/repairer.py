@@ -65,7 +65,7 @@ class Repairer:
         self._left: set[str] = set()
         self._in_flight = 0
         self._traced: dict[tuple[str, torch.device], Suspicion] = {}
-        self._graphs = compiler.graphs_compiled() if model is not None else 0
+        self._graphs = compiler.graphs_compiled()
         self._said_compiled = False
         self._stack = contextlib.ExitStack()
 
@@ -89,6 +89,7 @@ class Repairer:
             self._intercept(name)
         self._stack.callback(register_optimizer_step_post_hook(lambda *_: self._after_step()).remove)
         self._stack.enter_context(compiler.on_trace(self._on_trace))
+        self._stack.enter_context(compiler.on_generated_code(self.say_compiled))
         patches.install(self._stack, self.device_types, self._decide_patch, self.scope.config.on_fault == "repair")
 
     def _uninstall(self) -> None:
@@ -150,7 +151,7 @@ class Repairer:
             with current.handling(name):
                 call = Call(op, args, kwargs)
                 suspicion = self._match(call) if call.is_plain else None
-                if suspicion is None:
+                if suspicion is None or origin.is_inside(self.scope.left_alone):
                     return real(op, args, kwargs)
                 return self._act(suspicion, call, lambda c: real(c.op, c.args, c.kwargs))
         finally:
@@ -283,7 +284,7 @@ class Repairer:
                 self._traced.setdefault((each.op, call.device), each)
 
     def _report_compiled(self, may_raise: bool) -> None:
-        if not self._said_compiled and compiler.graphs_compiled() > self._graphs:
+        if compiler.graphs_compiled() > self._graphs:
             self.say_compiled()
         while self._traced:
             (_, device), each = self._traced.popitem()
@@ -296,6 +297,8 @@ class Repairer:
                 self.leave(dataclasses.replace(each, why=why, subject="compiled code"), device, outcome, may_raise)
 
     def say_compiled(self) -> None:
+        if self._said_compiled:
+            return
         self._said_compiled = True
         message = (
             "Kernels that torch.compile generates are neither checked nor repaired; only ops that it leaves to torch "

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import weakref
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ class Scope:
         self.advisor = Advisor(config)
         self.budget = Budget(config.audit_budget)
         self.rank: int | None = None  # where a trainer knows it better than torch.distributed
+        self.left_alone: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # ignored metrics
         self.first_checks: set[tuple[str, str]] = set()
 
     def audits(self, device: torch.device) -> bool:

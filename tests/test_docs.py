@@ -1,0 +1,36 @@
+import doctest
+import importlib
+import re
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+pytestmark = pytest.mark.once
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.name}:{number}": block
+    for page in PAGES[1:]
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
+}
+MODULES = "_config _events _guard _placement checks.audit checks.compare lightning metrics testing._assertion"
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_the_manuals_examples(block):
+    if "simulate_mps" in block:
+        assert python("-c", block).returncode == 0
+    else:
+        exec(block, {})
+
+
+@pytest.mark.parametrize("name", MODULES.split())
+def test_the_docstrings_examples(name):
+    results = doctest.testmod(importlib.import_module(f"devicesafe.{name}"))
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
