@@ -7,6 +7,8 @@ import re
 import warnings
 from collections.abc import Iterable
 
+from devicesafe import _compat
+
 
 class DeviceSafeError(Exception):
     """Base of every error that devicesafe raises."""
@@ -44,8 +46,10 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:160].rstrip('. ')}" if lines else type(error).__name__
 
 
-def warn(message: str) -> None:
-    """Warn without ever raising, even under `-W error`."""
+def warn(message: str, on_any_rank: bool = False) -> None:
+    """Warn on rank 0, without ever raising, even under `-W error`."""
+    if _compat.global_rank() and not on_any_rank:
+        return
     try:
         warnings.warn(plain(message), DeviceSafeWarning, stacklevel=2)
     except DeviceSafeWarning as warning:

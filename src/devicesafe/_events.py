@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import logging
 import threading
-from collections import Counter
 from typing import Protocol
 
+from devicesafe import _compat, _relay
 from devicesafe._errors import plain
 
 logger = logging.getLogger("devicesafe")
@@ -59,12 +59,12 @@ class Tally:
 
     def __init__(self) -> None:
         self.first: dict[Key, Event] = {}
-        self.counts: Counter[Key] = Counter()
+        self.counts: dict[Key, int] = {}
 
     def add(self, event: Event) -> None:
         key = event.key
         self.first.setdefault(key, event)
-        self.counts[key] += 1
+        self.counts[key] = self.counts.get(key, 0) + 1
 
     def events(self) -> list[Event]:
         return [dataclasses.replace(event, count=self.counts[key]) for key, event in list(self.first.items())]
@@ -73,6 +73,7 @@ class Tally:
 _lock = threading.RLock()
 _tally = Tally()
 listeners: list[Listener] = []  # those of the runs in progress
+elsewhere: dict[Key, set[int]] = {}  # on rank 0, the other ranks that have had each warning
 
 
 def events(clear: bool = False) -> list[Event]:
@@ -93,11 +94,24 @@ def events(clear: bool = False) -> list[Event]:
 def record(event: Event, listener: Listener | None = None) -> None:
     """Count one occurrence, log it if it is the first, and tell the runs in progress and `listener`."""
     with _lock:
-        is_new = event.key not in _tally.first
+        known = len(_tally.first)
         _tally.add(event)
-        for each in dict.fromkeys(listeners):
+        is_new = len(_tally.first) > known
+        for each in listeners and dict.fromkeys(listeners):
             each.add(event)
         if listener is not None and listener not in listeners:
             listener.add(event)
     if is_new:
-        logger.log(LEVELS[event.kind], "devicesafe %s", str(event))
+        rank, level = _compat.global_rank(), LEVELS[event.kind]
+        logger.log(logging.DEBUG if rank else level, "devicesafe %s", str(event))
+        if rank and level >= logging.WARNING:
+            _relay.send({"rank": rank, **dataclasses.asdict(event)})
+
+
+def log_other_ranks() -> None:
+    """On rank 0, log the warnings that other ranks have had and it has not."""
+    for fields in () if _compat.global_rank() else _relay.receive():
+        rank, event = fields.pop("rank"), Event(**fields)
+        if event.key not in _tally.first and event.key not in elsewhere:
+            logger.log(LEVELS[event.kind], "devicesafe on rank %d: %s", rank, str(event))
+        elsewhere.setdefault(event.key, set()).add(rank)

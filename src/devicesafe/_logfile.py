@@ -93,7 +93,8 @@ class LogFile:
             self._failed = True
             warn(
                 f"devicesafe cannot write its log_file {self.path} ({getattr(error, 'strerror', None) or error}). "
-                "The run goes on, and devicesafe.events() still holds every event. Give a path that can be written."
+                "The run goes on, and devicesafe.events() still holds every event. Give a path that can be written.",
+                on_any_rank=True,  # the file is this rank's own
             )
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,11 +11,11 @@ from typing import Any
 
 import torch
 
-from devicesafe import _config, _events, _logfile
+from devicesafe import _config, _events, _logfile, _summary
 from devicesafe._compat import compiler
 from devicesafe._compat import metrics as tm
 from devicesafe._config import Config
-from devicesafe._errors import plain, warn
+from devicesafe._errors import warn
 from devicesafe._events import Event
 from devicesafe.metrics import discovery, subclass
 from devicesafe.metrics.guard import guard_of
@@ -27,7 +25,6 @@ from devicesafe.ops.scope import Scope
 from devicesafe.ops.steps import StepAudits
 
 MAX_SEARCHES = 64  # for the names of metrics that are made during a run; one may be made at every step
-_SUBJECTS_SHOWN = 4
 
 
 class CallbackBase:
@@ -156,37 +153,16 @@ class Monitor:
         known = {id(each.metric): each.metric for each in self.found} | dict(self.newborn)
         return [metric for metric in known.values() if isinstance(metric, tm.Metric) and guard_of(metric)]
 
-    def summary(self) -> str:
-        events = self.events()
-        subjects = {event.subject for event in events}
-        number = len({g.path for g in map(guard_of, self.metrics()) if g and (g.was_used or g.path in subjects)})
-        head = f"devicesafe summary of {self.stage}: {number} metric{'s' * (number != 1)} protected"
-        if self.audits is not None and (steps := self.audits.audits):
-            head += f", {steps} step{'s' * (steps != 1)} audited"
-        if not events:
-            return f"{head}, no events."
-        lines = [f"{head}, {len(events)} event{'s' * (len(events) != 1)}."]
-        for kind in _events.LEVELS:
-            names = [f"{e.subject} ({e.op})" if e.op else e.subject for e in events if e.kind == kind]
-            more = f", and {len(names) - _SUBJECTS_SHOWN} more" if len(names) > _SUBJECTS_SHOWN else ""
-            if names:
-                lines.append(plain(f"  {kind:<10}{', '.join(names[:_SUBJECTS_SHOWN])}{more}"))
-        where = self.scope.log_file()
-        lines.append(plain(f"  Details: devicesafe.events(){f', or {where.path}' if where else ''}"))
-        return "\n".join(lines)
-
     def finish(self) -> None:
         """Undo every hook, and show the summary."""
         self.rounding.report(self.scope)
         self.stack.close()
         self._searches = MAX_SEARCHES
-        if self.rank:
-            return
-        logger = _events.logger
-        if logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO):
-            print(self.summary(), file=sys.stderr)  # nobody has set up logging, which would hide it
-        else:
-            logger.info("%s", self.summary())
+        if not self.rank:
+            subjects = {event.subject for event in self.events()}
+            used = {g.path for g in map(guard_of, self.metrics()) if g and (g.was_used or g.path in subjects)}
+            steps, file = self.audits.audits if self.audits else 0, self.scope.log_file()
+            _summary.show(self.stage, self.events(), len(used), steps, file and file.path)
 
 
 def _namer(monitor: weakref.ref[Monitor]) -> Callable[[tm.Metric], None]:

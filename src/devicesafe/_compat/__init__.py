@@ -50,8 +50,17 @@ def no_transformer_fast_path() -> Iterator[None]:
         yield
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def shared_store() -> Any:
+    """The key-value store through which the ranks found each other. Using it is no collective."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def global_rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return torch.distributed.get_rank()
     text = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
     return int(text) if text.isdecimal() else 0
@@ -199,6 +208,10 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None)
 
 def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+# False only where no frame can be compiled. torch's own getter takes a fraction of the time of switching Dynamo off.
+dynamo_may_run: Callable[[], Any] = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", dynamo_is_loaded)
 
 
 def constant_when_traced(fn: F) -> F:

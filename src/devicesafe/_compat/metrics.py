@@ -18,7 +18,10 @@ except ModuleNotFoundError as error:
         raise
     raise MissingPackageError("devicesafe.wrap needs torchmetrics. Run: pip install torchmetrics") from error
 
-__all__ = ["Metric", "MetricCollection"]
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+__all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
 
 CACHES = ("_computed", "_forward_cache")
 BOOKKEEPING = frozenset({*CACHES, "_defaults", "_cache", "_reductions", "_persistent", "_update_signature"})
@@ -27,6 +30,11 @@ BOOKKEEPING = frozenset({*CACHES, "_defaults", "_cache", "_reductions", "_persis
 def defaults(metric: Metric) -> dict[str, Any]:
     """The states' values after `reset`, by name."""
     return metric._defaults
+
+
+def reductions(metric: Metric) -> dict[str, Any]:
+    """How each state is combined across ranks, by name."""
+    return metric._reductions
 
 
 def home(metric: Metric) -> torch.device:

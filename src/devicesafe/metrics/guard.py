@@ -1,10 +1,9 @@
-"""What happens around each `update`, `compute` and `forward` of a wrapped metric."""
+"""What is known about one wrapped metric: its options, where its states belong, and what was decided for it."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dis
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,21 +13,16 @@ from torch import Tensor
 from devicesafe import _trees
 from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric
-from devicesafe._errors import DeviceSafeError, brief
-from devicesafe._placement import CPU, Placer, fits, has_float64, is_on, move
-from devicesafe.metrics import limits, precision, states, watch
-from devicesafe.metrics.watch import Cause, Watch
-from devicesafe.metrics.watching import watching
+from devicesafe._errors import DeviceSafeError
+from devicesafe._events import Event
+from devicesafe._placement import CPU, fits, has_float64, is_on, move
+from devicesafe.metrics import limits, precision, rows, states, watch
+from devicesafe.metrics.watch import Cause
 from devicesafe.ops import schedule
-from devicesafe.ops.mode import current
 from devicesafe.ops.scope import Scope
-from devicesafe.ops.tolerant import REFUSALS
 
 ATTRIBUTE = "_devicesafe"
 ALWAYS = Cause("fallback='always' asks for it.", "Use fallback='auto' to stay on the device where that is safe.")
-_COMPLETE = ("cpu", "cuda")  # devices that have every kernel and dtype, so that no call needs taking back
-
-Method = Callable[..., Any]
 
 
 def guard_of(metric: object) -> Guard | None:
@@ -54,7 +48,9 @@ class Guard:
         self.in_forward = False
         self.has_parts = self.has_network = False
         self.limit: limits.Limit | None = None
-        self._batch_checks = 0
+        self.batch_checks = 0
+        self.split: rows.Split | None = None  # for an `update` that is additive over rows
+        self.originals = states.Originals()
         self.scope = scope
         self.parked: dict[str, Cause] = {}  # by device type, as is the next
         self.compute_on_cpu: dict[str, Cause] = {}
@@ -67,7 +63,8 @@ class Guard:
         self.scope = scope
         self.floor = precision.FLOORS[scope.config.metric_dtype]
         self.schedules: dict[tuple[str, str], schedule.Schedule] = {}
-        self._watches_cpu = scope.audits(CPU) or any(
+        self._upcasts: dict[tuple[str, torch.device, str], Event] = {}
+        self.watches_cpu = scope.audits(CPU) or any(
             not r.builtin and r.device in ("cpu", "any") for r in scope.advisor.rules
         )
 
@@ -76,6 +73,7 @@ class Guard:
         twin.parked, twin.compute_on_cpu, twin.schedules = dict(self.parked), dict(self.compute_on_cpu), {}
         twin.lent_from, twin.in_forward, twin.was_used = None, False, False
         twin.limit = self.limit and self.limit.fresh()
+        twin.originals, twin._upcasts = states.Originals(), {}
         return twin
 
     def emit(self, kind: str, device: object, message: str, op: str | None = None, rule: str | None = None) -> None:
@@ -120,14 +118,21 @@ class Guard:
             names = ", ".join(sorted(map(precision.name, dtypes)))
             self.upcast(home, f"Widened its states from {names}")
 
-    def upcast(self, device: torch.device, what: str) -> None:
-        message = (
-            f"{what}, so that it works in true {precision.name(self.floor)}: less would make its value wrong. "
-            "Nothing needs doing; metric_dtype='keep' turns this off."
-        )
-        self.emit("upcast", device, message)
+    def undo_casts(self, metric: Metric) -> None:
+        if dtype := self.originals.restore():
+            self.upcast(tm.home(metric), f"Put back its buffers after a cast to {precision.name(dtype)}")
 
-    def _follow(self, metric: Metric, inputs: Any) -> None:
+    def upcast(self, device: torch.device, what: str) -> None:
+        key = (self.path, device, what)  # this may happen at every call, so the event is made once
+        if key not in self._upcasts:
+            message = (
+                f"{what}, so that it works in true {precision.name(self.floor)}: less would make its value wrong. "
+                "Nothing needs doing; metric_dtype='keep' turns this off."
+            )
+            self._upcasts[key] = Event("upcast", self.path, None, None, str(device), message)
+        self.scope.record(self._upcasts[key])
+
+    def follow(self, metric: Metric, inputs: Any) -> None:
         device = next((tensor.device for tensor in _trees.tensors(inputs) if not tensor.is_cpu), None)
         if device is not None and device.type != "meta":
             self.followed = True
@@ -139,27 +144,19 @@ class Guard:
     def inputs(self, args: Any, kwargs: Any, device: torch.device, widen: bool = True) -> tuple[Any, Any]:
         """The arguments, on `device` and wide enough."""
         floor = self.input_floor if widen else None
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):
-                if not is_on(value, device) or precision.widened(value.dtype, floor) is not value.dtype:
-                    break
-            elif type(value) not in _trees.ATOMS:
-                break
-        else:
-            return args, kwargs
+        wider = precision.WIDER[floor if floor is None or fits(floor, device) else torch.float32]
         moved, widened = set(), set()
 
         def place(tensor: Tensor) -> Tensor:
-            dtype = precision.widened(tensor.dtype, floor if fits(floor or torch.float32, device) else torch.float32)
-            if dtype is not tensor.dtype:
-                widened.add(precision.name(tensor.dtype))
+            if tensor.dtype in wider:
+                widened.add(tensor.dtype)
             if not is_on(tensor, device):
                 moved.add(str(tensor.device))
-            return move(tensor, device, dtype)
+            return move(tensor, device, wider.get(tensor.dtype, tensor.dtype))
 
         args, kwargs = _trees.map_tensors((args, kwargs), place)
         if widened:
-            self.upcast(device, f"Widened its inputs from {', '.join(sorted(widened))}")
+            self.upcast(device, f"Widened its inputs from {', '.join(sorted(map(precision.name, widened)))}")
         if moved and not self.parked and self.lent_from is None:  # else the fallback has said so
             source = min(moved)
             cure = f"Call .to({source!r}) on the metric" if device.type == "cpu" else f"Make them on {device}"
@@ -169,138 +166,6 @@ class Guard:
                 f"Moved inputs from {source} to {device}, where its states are. {cure} to save the copy.",
             )
         return args, kwargs
-
-    # ---- calls -------------------------------------------------------------------------------------------------
-
-    def call(self, metric: Metric, phase: str, method: Method, args: Any, kwargs: Any) -> Any:
-        if (outer := current.watch) is not None:
-            with outer.suspended():
-                return self.call(metric, phase, method, args, kwargs)
-        if self.prepare is not None:
-            prepare, self.prepare = self.prepare, None
-            prepare(metric)
-            if guard_of(metric) is not self:  # it turned out to be ignored
-                return method(*args, **kwargs)
-        if self.follows and self.lent_from is None and tm.home(metric).type == "cpu":
-            self._follow(metric, (args, kwargs))
-        was_in_forward, self.was_used = self.in_forward, True
-        self.in_forward |= phase == "forward"
-        current.aside += 1  # a metric falls back as a whole, and its ops are not repaired one by one
-        try:
-            result = self._route(metric, phase, method, args, kwargs)
-            if self.limit is not None and phase != "forward":
-                self._mind_limits(metric, phase, args, kwargs)
-        finally:
-            current.aside -= 1
-            self.in_forward = was_in_forward
-        if self.results_to_cpu and phase == "compute" and not self.in_forward:
-            return _trees.map_tensors(result, Tensor.cpu)
-        return result
-
-    def _mind_limits(self, metric: Metric, phase: str, args: Any, kwargs: Any) -> None:
-        limit: Any = self.limit
-        try:
-            if phase == "update":
-                limit.note(metric, args, kwargs)
-                return
-            # Reading them waits for the device, which a value for every batch must not keep doing.
-            self._batch_checks += self.in_forward or self.per_batch
-            if not (self.in_forward or self.per_batch) or self._batch_checks <= limits.BATCH_CHECKS:
-                for rule, message in limit.check(metric):
-                    if rule not in self.scope.config.ignore:
-                        self.emit("precision", tm.home(metric), message, rule=rule)
-        except Exception as error:
-            self.limit = None
-            self.emit(
-                "unchecked", tm.home(metric), f"The test for float32's limits broke, and is off ({brief(error)})."
-            )
-
-    def _route(self, metric: Metric, phase: str, method: Method, args: Any, kwargs: Any) -> Any:
-        home = tm.home(metric)
-        kind = home.type
-        if kind == "meta":
-            return method(*args, **kwargs)
-        if kind != "cpu":
-            cause = self.cause_to_park(metric, home) or self._float64_inputs(home, (args, kwargs))
-            if cause is None and phase == "compute":
-                cause = self.compute_on_cpu.get(kind)
-            if cause is not None:
-                return self._fall_back(metric, phase, cause, method, args, kwargs)
-        if not states.is_settled(metric, home, self.floor, lists=phase == "compute"):
-            self.settle(metric)
-        if kind == "cpu" and not self._watches_cpu:
-            return self._run(metric, home, method, args, kwargs)
-        watched = watching(
-            self, metric, phase, states.values(metric) if phase == "compute" else (*args, *kwargs.values())
-        )
-        saved = states.Snapshot(states.family(metric)) if phase == "update" and kind not in _COMPLETE else None
-        try:
-            with watched as watcher:
-                if watcher is not None:
-                    watcher.can_restart = saved is not None or phase == "compute"
-                result = self._run(metric, home, method, args, kwargs, watcher)
-        except watch.Restart:
-            cause = self.parked.get(kind) or self.compute_on_cpu[kind]
-        except REFUSALS as error:
-            can_retry = phase == "compute" or saved is not None
-            if watcher is not None or not can_retry or kind in _COMPLETE or not self._is_refusal(error):
-                raise
-            cause = watch.refused(home, f"an op in its {phase}", error)
-        else:
-            if watcher is not None and watcher.causes:  # some of its tensors may have been left on the CPU
-                result = self._deliver(result, home)
-            if phase == "forward" and kind in self.parked:  # it put back the states that it had set aside
-                self.park(metric, home, self.parked[kind])
-            return result
-        if saved is not None:
-            saved.restore()
-        return self._retry(metric, phase, cause, method, args, kwargs)
-
-    def _run(
-        self, metric: Metric, device: torch.device, method: Method, args: Any, kwargs: Any, watcher: Watch | None = None
-    ) -> Any:
-        """The call itself, with its inputs on `device` and nothing lowering its precision."""
-        floor = self.input_floor
-        undo, held = ([], None) if floor is None else precision.hold(device.type)
-        try:
-            if held:
-                self.upcast(device, f"Held off {held}")
-            args, kwargs = self.inputs(args, kwargs, device, widen=watcher is None)
-            if watcher is None and not self.has_parts:
-                return method(*args, **kwargs)
-            with contextlib.ExitStack() as stack:
-                if self.has_parts and any(self._is_amiss(t, device) for t in states.network_tensors(metric)):
-                    stack.enter_context(states.Loan(metric, to_cpu=device.type == "cpu", widen=floor is not None))
-                if watcher is not None:
-                    stack.enter_context(watcher.active())
-                    args, kwargs = self.inputs(args, kwargs, device)  # the cast is an op of the device's, too
-                return method(*args, **kwargs)
-        finally:
-            for step in undo:
-                step()
-
-    def _is_amiss(self, tensor: Tensor, device: torch.device) -> bool:
-        if self.floor is not None and precision.widened(tensor.dtype, torch.float32) is not tensor.dtype:
-            self.upcast(device, f"Ran its network on a copy widened from {precision.name(tensor.dtype)}")
-            return True
-        return device.type == "cpu" and not tensor.is_cpu
-
-    def _float64_inputs(self, home: torch.device, inputs: Any) -> Cause | None:
-        if has_float64(home) or self.scope.config.fallback == "never":
-            return None
-        if all(fits(tensor.dtype, home) for tensor in _trees.tensors(inputs)):
-            return None
-        return self.parked.setdefault(home.type, watch.no_float64(home, "its inputs are float64"))
-
-    def _is_refusal(self, error: Exception) -> bool:
-        """Whether torch raised the error, and not a `raise` in the metric's own code."""
-        if self.scope.config.fallback == "never":
-            return False
-        trace: Any = error.__traceback__
-        while trace.tb_next is not None:
-            trace = trace.tb_next
-        is_raised_by_hand = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-        return isinstance(error, NotImplementedError) or not is_raised_by_hand
 
     # ---- the fallback ------------------------------------------------------------------------------------------
 
@@ -317,40 +182,6 @@ class Guard:
         finally:
             for guard in guards:
                 guard.lent_from = None
-
-    def _fall_back(self, metric: Metric, phase: str, cause: Cause, method: Method, args: Any, kwargs: Any) -> Any:
-        home = tm.home(metric)
-        is_parked = home.type in self.parked
-        if is_parked and not all(states.is_settled(m, CPU, self.floor, lists=True) for m in states.family(metric)):
-            self.park(metric, home, cause)
-        with self.on_cpu(metric, with_states=phase == "compute") as loan:
-            if is_parked and cause.float64:
-                loan.home = CPU
-            result = self._run(metric, CPU, method, args, kwargs)
-        if phase != "compute" or not is_parked:
-            self.report(home, "update" if is_parked else phase, cause)
-        return self._deliver(loan.back(result), home)
-
-    def _retry(self, metric: Metric, phase: str, cause: Cause, method: Method, args: Any, kwargs: Any) -> Any:
-        """Run a call again on the CPU. If it fails there too, the device was not to blame."""
-        home = tm.home(metric)
-        guards = [guard for member in states.family(metric) if (guard := guard_of(member))]
-        before = [(dict(guard.parked), dict(guard.compute_on_cpu)) for guard in guards]
-        self.decide(metric, home, phase, cause)
-        try:
-            return self._fall_back(metric, phase, cause, method, args, kwargs)
-        except Exception:
-            for guard, decisions in zip(guards, before, strict=True):
-                guard.parked, guard.compute_on_cpu = decisions
-            raise
-
-    def _deliver(self, result: Any, home: torch.device) -> Any:
-        cause = self.parked.get(home.type)
-        placer = Placer(CPU if cause and cause.float64 else home)
-        placed = placer(result)
-        if placer.narrowed:
-            self.emit("move", home, f"Rounded its float64 result to float32, to bring it back to {home}.")
-        return placed
 
     def decide(self, metric: Metric, device: torch.device, phase: str, cause: Cause) -> None:
         """Send the phase to the CPU from now on."""

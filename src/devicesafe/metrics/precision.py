@@ -21,6 +21,12 @@ def widened(dtype: torch.dtype, floor: torch.dtype | None) -> torch.dtype:
     return least if dtype.itemsize < least.itemsize else dtype
 
 
+_DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+# The same as tables, for each floor, of the dtypes that change.
+WIDER = {floor: {d: widened(d, floor) for d in _DTYPES if widened(d, floor) is not d} for floor in FLOORS.values()}
+NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _DTYPES}
+
+
 def name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -12,7 +12,7 @@ from devicesafe import _compat, _trees
 from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric
 from devicesafe._placement import CPU, fits, is_on, move
-from devicesafe.metrics.precision import widened
+from devicesafe.metrics.precision import WIDER, widened
 from devicesafe.ops import detour
 
 
@@ -56,11 +56,13 @@ def _is_stale(tensor: Tensor) -> bool:
 
 def is_settled(metric: Metric, device: torch.device, floor: torch.dtype | None, lists: bool) -> bool:
     """A quick look at the states; at the ends of those that are lists only if `lists`."""
-    attributes = vars(metric)
+    attributes, narrow = vars(metric), WIDER[floor]
     for name in tm.defaults(metric):
         state = attributes.get(name)
-        if isinstance(state, Tensor):
-            if not is_on(state, device) or widened(state.dtype, floor) is not state.dtype or _is_stale(state):
+        if type(state) is Tensor or isinstance(state, Tensor):
+            if state.dtype in narrow or (state.device != device and not is_on(state, device)):
+                return False
+            if state.is_inference() and _is_stale(state):
                 return False
         elif lists and isinstance(state, list):
             where = CPU if stays_on_cpu(metric, state) else device
@@ -123,6 +125,25 @@ def widen_constants(metric: Metric) -> tuple[list[str], list[str]]:
             slot[name] = new
             widened_names.append(name)
     return widened_names, rounded
+
+
+class Originals:
+    """Keeps the values of a metric's floating buffers, which FSDP casts by assigning to `.data`, unseen."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[Tensor, Tensor]] = []  # each buffer, and an alias of its memory
+
+    def keep(self, metric: Metric) -> None:
+        self.kept = [(buffer, buffer.detach()) for buffer in metric.buffers(False) if buffer.is_floating_point()]
+
+    def restore(self) -> torch.dtype | None:
+        """Undo any cast to 16 bits, and return its dtype."""
+        undone = None
+        for buffer, original in self.kept:
+            if buffer.dtype is not original.dtype and buffer.element_size() < 4 and not original.is_meta:
+                undone = buffer.dtype
+                buffer.data = _compat.with_version(move, original, buffer.device)
+        return undone
 
 
 class Cast:

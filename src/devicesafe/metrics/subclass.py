@@ -21,7 +21,7 @@ from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric, MetricCollection
 from devicesafe._errors import brief
 from devicesafe._placement import CPU, fits, move
-from devicesafe.metrics import discovery, limits, precision, states, traced, watch
+from devicesafe.metrics import discovery, limits, precision, route, rows, states, sync, traced, watch
 from devicesafe.metrics.guard import ATTRIBUTE, Guard, guard_of
 from devicesafe.ops.scope import Scope
 
@@ -62,7 +62,9 @@ def survey(metric: Metric) -> None:
     guard.prepare = None
     if guard.lent_from is not None:
         return
+    guard.undo_casts(metric)
     guard.limit = guard.limit or limits.for_metric(metric)
+    guard.split = rows.split_for(metric)
     guard.has_parts = next(states.network_tensors(metric), None) is not None
     guard.has_network = any(tensor.dim() > 1 for tensor in states.network_tensors(metric))
     if tm.home(metric).type == "cpu":
@@ -81,6 +83,7 @@ def survey(metric: Metric) -> None:
                 "Make the metric in float32, and wrap it before any cast."
             )
             guard.emit("precision", tm.home(metric), message)
+        guard.originals.keep(metric)
 
 
 def _stock(metric: Any) -> Any:
@@ -120,9 +123,9 @@ def _enter(metric: Metric, phase: str, method: Callable[..., Any], args: Any, kw
     guard = vars(metric).get(ATTRIBUTE)
     if guard is None:
         return method(*args, **kwargs)
-    if _compat.dynamo_is_loaded():
-        return _compat.uncompiled_caller()(guard.call, metric, phase, method, args, kwargs)
-    return guard.call(metric, phase, method, args, kwargs)
+    if _compat.dynamo_may_run():
+        return _compat.uncompiled_caller()(route.call, guard, metric, phase, method, args, kwargs)
+    return route.call(guard, metric, phase, method, args, kwargs)
 
 
 @functools.cache
@@ -160,6 +163,8 @@ def _own_state(metric: Any) -> dict[str, Any]:
 def _revive(metric: Any, state: dict[str, Any], guard: Guard) -> Any:
     metric.__setstate__(state)
     _attach(metric, guard)
+    if isinstance(metric, Metric) and guard.floor is not None:
+        guard.originals.keep(metric)
     return metric
 
 
@@ -214,6 +219,7 @@ class _MetricOverrides:
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         guard: Guard = vars(self)[ATTRIBUTE]
+        guard.undo_casts(self)
         cast = states.Cast(fn, guard.floor)
         home = cast.effect(torch.uint8, tm.home(self)).device
         if guard.cause_to_park(self, home):
@@ -228,6 +234,7 @@ class _MetricOverrides:
         tm.set_home(self, home)
         if guard.floor is not None:
             tm.raise_dtype(self, guard.floor)
+            guard.originals.keep(self)
         if cast.refused is not None:
             guard.upcast(home, f"Kept its states and buffers out of a cast to {precision.name(cast.refused)}")
         return self
@@ -239,6 +246,7 @@ class _MetricOverrides:
         return _stock(self).reset(self, *args, **kwargs)
 
     def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+        vars(self)[ATTRIBUTE].undo_casts(self)
         _stock(self)._load_from_state_dict(self, *args, **kwargs)
         vars(self)[ATTRIBUTE].settle(self, loaded=True)
 
@@ -258,18 +266,12 @@ class _MetricOverrides:
         _stock(self).merge_state(self, incoming_state.metric_state if is_stock else incoming_state)
 
     def _sync_dist(self: Any, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        """NCCL takes no CPU tensors, so states that fell back are gathered by way of the metric's home."""
-        guard: Guard = vars(self)[ATTRIBUTE]
-        wire = guard.lent_from or tm.home(self)
-        if dist_sync_fn is None or (guard.lent_from is None and wire.type not in guard.parked):
-            given = () if dist_sync_fn is None else (dist_sync_fn,)
-            return _stock(self)._sync_dist(self, *given, process_group=process_group)
-        wire = CPU if wire.type == "mps" else wire
-
-        def gather(tensor: Tensor, group: Any = None) -> Any:
-            return _moved(dist_sync_fn(move(tensor, wire), group=group), CPU)
-
-        return _stock(self)._sync_dist(self, gather, process_group=process_group)
+        sync.sync(
+            self,
+            functools.partial(_stock(self)._sync_dist, self, process_group=process_group),
+            dist_sync_fn,
+            process_group,
+        )
 
 
 def _moved(tree: Any, device: torch.device) -> Any:

@@ -21,15 +21,22 @@ if TYPE_CHECKING:
     from devicesafe.metrics.guard import Guard
 
 
+def is_done(guard: Guard, phase: str, kind: str, inputs: Any) -> bool:
+    """Whether calls like this one have been watched enough. A quick test, which `watching` makes too."""
+    plan = guard.schedules.get((phase, kind))
+    is_per_batch = phase != "compute" or guard.in_forward or guard.per_batch
+    return plan is not None and is_per_batch and schedule.signature(inputs) in plan.done
+
+
 @contextlib.contextmanager
-def watching(guard: Guard, metric: Metric, phase: str, inputs: Any) -> Iterator[Watch | None]:
-    """Yield a Watch if this call is due one, and act afterwards on what it saw."""
+def watching(guard: Guard, metric: Metric, phase: str, inputs: Any, always: bool = False) -> Iterator[Watch | None]:
+    """Yield a Watch if this call is due one, or `always`, and act afterwards on what it saw."""
     home, scope = tm.home(metric), guard.scope
     plan = guard.schedules.setdefault((phase, home.type), schedule.Schedule())
     ends_epoch = phase == "compute" and not (guard.in_forward or guard.per_batch)
     key = () if ends_epoch else schedule.signature(inputs)
     wanted, compare = (True, True) if ends_epoch else (False, False) if key in plan.done else plan.wants(key)
-    if not wanted or (home.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if not (wanted or always) or (home.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         if plan.is_full and key not in plan.done:
             guard.emit("unchecked", home, f"Its {phase} has met too many input shapes, so new ones go unwatched.")
         yield None
@@ -54,7 +61,7 @@ def watching(guard: Guard, metric: Metric, phase: str, inputs: Any) -> Iterator[
             for cause in [first] if first and watcher.reroute else watcher.causes.values():
                 guard.report(home, phase, cause)
     _note(guard, watcher, phase, postponed)
-    if not (ends_epoch or postponed or watcher.ran_out_of_time or (watcher.causes and watcher.reroute)):
+    if wanted and not (ends_epoch or postponed or watcher.ran_out_of_time or (watcher.causes and watcher.reroute)):
         zeros = watcher.compare and any(t.numel() and not t.any() for t in _trees.tensors(inputs) if phase != "compute")
         plan.finish(key, schedule.TRIES_ON_ZEROS if zeros else 1 if watcher.is_conclusive else schedule.TRIES)
     if watcher.compare:

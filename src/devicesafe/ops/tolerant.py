@@ -49,7 +49,8 @@ class Tolerant(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except REFUSALS as error:
-            if isinstance(error, torch.cuda.OutOfMemoryError) or not _touches_device(args, kwargs):
+            is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
+            if isinstance(error, torch.cuda.OutOfMemoryError) or is_collective or not _touches_device(args, kwargs):
                 raise
             refusal = error
         try:

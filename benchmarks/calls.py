@@ -1,0 +1,67 @@
+"""The cost of single calls: a metric's, `colocate`, and the import."""
+
+import collections
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torchmetrics import MeanSquaredError
+from torchmetrics.classification import MulticlassAccuracy
+
+from benchmarks.timing import Row, race
+from devicesafe import colocate, wrap
+
+Pair = collections.namedtuple("Pair", "ids mask")
+
+
+def metrics() -> Iterator[Row]:
+    for make, preds, target, limit in (
+        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), 1.10),
+        (MeanSquaredError, torch.randn(256), torch.randn(256), 1.20),
+    ):
+        yield from _metric(wrap(make()), make(), preds, target, limit)
+
+
+def _metric(
+    ours: MeanSquaredError, stock: MeanSquaredError, x: torch.Tensor, y: torch.Tensor, limit: float
+) -> Iterator[Row]:
+    name, is_float = type(stock).__name__, y.is_floating_point()
+    yield race(f"{name}.update", limit, lambda: ours.update(x, y), lambda: stock.update(x, y))
+    a, b = x.bfloat16(), y.bfloat16() if is_float else y
+    yield race(
+        f"{name}.update, bf16 inputs",
+        1.25,
+        lambda: ours.update(a, b),
+        lambda: stock.update(a.float(), b.float() if is_float else b),
+    )
+    yield race(f"{name}.forward", 1.25, lambda: ours(x, y), lambda: stock(x, y))
+
+
+def batches() -> Iterator[Row]:
+    def ids() -> torch.Tensor:
+        return torch.randint(100, (8, 16))
+
+    batch = {
+        "text": Pair(ids(), ids()),
+        "views": [torch.randn(8, 3, 8, 8) for _ in range(2)],
+        "targets": [{"boxes": torch.rand(3, 4), "labels": ids(), "id": number} for number in range(4)],
+        "names": ["a", "b"],
+    }
+    cpu, meta = torch.device("cpu"), torch.device("meta")
+    yield race("colocate, 12 tensors in place", 0.5, lambda: colocate(batch), lambda: move_data_to_device(batch, cpu))
+    # The meta device has no memory, so this is the cost of the walk and the calls, without that of the copies.
+    yield race(
+        "colocate, 12 tensors to move",
+        0.5,
+        lambda: colocate(batch, device=meta),
+        lambda: move_data_to_device(batch, meta),
+    )
+
+
+def importing() -> Iterator[Row]:
+    code = "import time, torch; t = time.perf_counter(); import devicesafe; print(time.perf_counter() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    yield Row("import devicesafe, after torch", statistics.median(times) * 1e3, 50, unit=" ms")

@@ -1,0 +1,132 @@
+"""The cost of the callback to a Lightning run: single steps, a lasting repair, and five minutes with audits."""
+
+import contextlib
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import transformers as hf
+from torchmetrics.classification import MulticlassAccuracy
+
+from benchmarks.timing import Row, answer, child, show
+from devicesafe import events
+from devicesafe.lightning import DeviceSafe
+
+WARM_UP = 12  # steps
+MINUTES = 5
+
+
+class Learner(pl.LightningModule):
+    """ResNet-18 on 32 images of 32 x 32, or a GPT-2 of 4 layers of 256 on 8 x 64 tokens, with one logged metric."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        if name == "ResNet-18":
+            sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 10}
+            self.net = hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
+            self.batch = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+        else:
+            sizes = {"vocab_size": 1000, "n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1}
+            self.net = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+            self.batch = torch.randint(1000, (8, 64)), torch.randint(1000, (8 * 64,))
+        self.accuracy = MulticlassAccuracy(10 if name == "ResNet-18" else 1000, average="micro")
+
+    def training_step(self, batch: Any, index: int) -> torch.Tensor:
+        logits = self.net(batch[0]).logits.flatten(0, -2)
+        self.accuracy(logits, batch[1])
+        self.log("accuracy", self.accuracy)
+        return torch.nn.functional.cross_entropy(logits, batch[1])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), 1e-5)
+
+
+def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool]) -> None:
+    def batches() -> Iterator[Any]:
+        step = 0
+        while goes_on(step):
+            yield module.batch
+            step += 1
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet).fit(module, batches())
+
+
+def _callbacks(kind: str, folder: str) -> list[Any]:
+    if kind == "repair":
+        # Its arguments are contiguous already, so the remedy adds no work of its own to the op.
+        rule = 'id = "ours"\ndevice = "cpu"\nops = ["addmm"]\nsummary = "wrong"\nremedy = "contiguous"'
+        Path(folder, "rules.toml").write_text(f"format = 1\n[[fault]]\n{rule}\n")
+        return [DeviceSafe(catalog=Path(folder, "rules.toml"))]
+    return {"stock": [], "callback": [DeviceSafe()], "audits": [DeviceSafe(audit="always")]}[kind]
+
+
+def _on_one_core(model: str, kinds: tuple[str, str], seconds: float, warm_up: int) -> list[list[float]]:
+    """Two runs share one core, so the scheduler interleaves them finely, and both meet the same noise."""
+    with tempfile.TemporaryDirectory() as folder:  # an empty cache: probes are paid for too
+        runs = [child(__name__, model, kind, seconds, warm_up, folder, DEVICESAFE_CACHE_DIR=folder) for kind in kinds]
+        for run in runs:
+            run.stdout.readline()
+        for run in runs:
+            print(file=run.stdin, flush=True)
+        return [answer(run) for run in runs]
+
+
+def steps() -> Iterator[Row]:
+    for name, model, kind, target in (
+        ("ResNet-18 step with the callback", "ResNet-18", "callback", 1.01),
+        ("GPT step with the callback", "GPT", "callback", 1.01),
+        ("GPT step with addmm under repair", "GPT", "repair", 1.05),
+        ("GPT step, stock against itself", "GPT", "stock", None),
+    ):
+        (_, ours, _), (_, stock, _) = _on_one_core(model, (kind, "stock"), 60, WARM_UP)
+        yield Row(name, ours / stock, target, f"{show(ours)} against {show(stock)}")
+
+
+def long_run() -> Iterator[Row]:
+    (ours, _, checks), (stock, _, _) = _on_one_core("GPT", ("audits", "stock"), 60 * MINUTES, 0)
+    detail = f"{ours:.0f} steps against {stock:.0f}; {checks:.0f} audited"
+    yield Row(f"{MINUTES} minutes of GPT with audits", stock / ours, 1.03, detail)
+
+
+def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> None:
+    """Train for that long, from the word to start. Prints the steps, a step's processor time, and the audits."""
+    with contextlib.suppress(AttributeError):  # Linux only
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    module, callbacks = Learner(model), _callbacks(kind, folder)
+    marks: list[tuple[float, float]] = []
+    audits = 0
+
+    def start() -> float:
+        print("ready", flush=True)
+        input()
+        return time.perf_counter()
+
+    def goes_on(step: int) -> bool:
+        nonlocal started, audits
+        started = start() if step == warm_up > 0 else started
+        if step >= warm_up:
+            marks.append((time.perf_counter() - started, time.process_time()))
+        audits = callbacks[0]._monitor.audits.audits if callbacks and callbacks[0]._monitor else audits
+        return not marks or marks[-1][0] < seconds
+
+    started = 0.0 if warm_up else start()
+    fit(module, callbacks, goes_on)
+    assert kind != "repair" or any(event.kind == "repair" and event.count > len(marks) for event in events())
+    times = [b[1] - a[1] for a, b in zip(marks, marks[1:], strict=False)]
+    print(len(times) * seconds / marks[-1][0], statistics.median(times), audits)
+
+
+if __name__ == "__main__":
+    from benchmarks.__main__ import quieten
+
+    quieten()
+    _serve(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
