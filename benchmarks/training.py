@@ -1,6 +1,7 @@
 """The cost of the callback to a Lightning run: single steps, a lasting repair, and five minutes with audits."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import sys
@@ -62,8 +63,8 @@ def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool]) -
 
 def _callbacks(kind: str, folder: str) -> list[Any]:
     if kind == "repair":
-        # Its arguments are contiguous already, so the remedy adds no work of its own to the op.
-        rule = 'id = "ours"\ndevice = "cpu"\nops = ["addmm"]\nsummary = "wrong"\nremedy = "contiguous"'
+        # Each backward matmul has a transposed argument. The copies are counted, though they are the op's own cost.
+        rule = 'id = "ours"\ndevice = "cpu"\nops = ["mm"]\nsummary = "wrong"\nremedy = "contiguous"'
         Path(folder, "rules.toml").write_text(f"format = 1\n[[fault]]\n{rule}\n")
         return [DeviceSafe(catalog=Path(folder, "rules.toml"))]
     return {"stock": [], "callback": [DeviceSafe()], "audits": [DeviceSafe(audit="always")]}[kind]
@@ -84,7 +85,7 @@ def steps() -> Iterator[Row]:
     for name, model, kind, target in (
         ("ResNet-18 step with the callback", "ResNet-18", "callback", 1.01),
         ("GPT step with the callback", "GPT", "callback", 1.01),
-        ("GPT step with addmm under repair", "GPT", "repair", 1.05),
+        ("GPT step with mm under repair", "GPT", "repair", 1.05),
         ("GPT step, stock against itself", "GPT", "stock", None),
     ):
         (_, ours, _), (_, stock, _) = _on_one_core(model, (kind, "stock"), 60, WARM_UP)
@@ -121,7 +122,7 @@ def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> 
     started = 0.0 if warm_up else start()
     fit(module, callbacks, goes_on)
     assert kind != "repair" or any(event.kind == "repair" and event.count > len(marks) for event in events())
-    times = [b[1] - a[1] for a, b in zip(marks, marks[1:], strict=False)]
+    times = [b[1] - a[1] for a, b in itertools.pairwise(marks)]
     print(len(times) * seconds / marks[-1][0], statistics.median(times), audits)
 
 

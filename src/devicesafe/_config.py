@@ -91,15 +91,7 @@ class Config:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add a `--devicesafe-<name>` flag for each option, and return the parser."""
-        group = parser.add_argument_group("devicesafe")
-        for name, text in _HELP.items():
-            group.add_argument(
-                f"--devicesafe-{name.replace('_', '-')}",
-                type=_flag_type(name),
-                action="extend" if name in ("ignore", "catalog") else "store",
-                metavar="{" + ",".join(CHOICES[name]) + "}" if name in CHOICES else name.upper(),
-                help=f"{text} (default: {_DEFAULTS[name] or 'none'})",
-            )
+        add_flags(parser, prefixes=("--devicesafe-",))
         return parser
 
     @classmethod
@@ -107,6 +99,29 @@ class Config:
         """The Config for flags parsed after `add_arguments`. Keywords overrule flags."""
         flags = {name: getattr(args, f"devicesafe_{name}", None) for name in _DEFAULTS}
         return cls(**{**_checked(flags, "command line"), **_checked(options, "keyword")})
+
+
+def add_flags(parser: argparse.ArgumentParser, prefixes: tuple[str, ...]) -> None:
+    group = parser.add_argument_group("devicesafe")
+    for name, text in _HELP.items():
+        group.add_argument(
+            *(prefix + name.replace("_", "-") for prefix in prefixes),
+            dest=f"devicesafe_{name}",
+            type=_flag_type(name),
+            action="extend" if name in ("ignore", "catalog") else "store",
+            metavar="{" + ",".join(CHOICES[name]) + "}" if name in CHOICES else name.upper(),
+            help=f"{text} (default: {_DEFAULTS[name] or 'none'})",
+        )
+
+
+def as_variables(config: Config) -> dict[str, str]:
+    """The environment that gives `config` to a child process, whatever folder that works in."""
+    values = dataclasses.asdict(config) | {
+        "ignore": ",".join(config.ignore),
+        "catalog": os.pathsep.join(map(os.path.abspath, config.catalog)),
+        "log_file": os.path.abspath(config.log_file) if config.log_file else "",
+    }
+    return {_PREFIX + name.upper(): str(value) for name, value in values.items()}
 
 
 def resolve(config: Config | Mapping[str, Any] | None, options: Mapping[str, Any]) -> Config:

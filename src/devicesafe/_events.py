@@ -50,7 +50,7 @@ class Event:
 
 
 class Listener(Protocol):
-    def add(self, event: Event) -> None:
+    def add(self, event: Event) -> object:
         """Take note of one occurrence."""
 
 
@@ -61,10 +61,13 @@ class Tally:
         self.first: dict[Key, Event] = {}
         self.counts: dict[Key, int] = {}
 
-    def add(self, event: Event) -> None:
-        key = event.key
-        self.first.setdefault(key, event)
-        self.counts[key] = self.counts.get(key, 0) + 1
+    def add(self, event: Event) -> bool:
+        """Returns whether it is the first of its key."""
+        key = (event.kind, event.subject, event.op, event.rule)
+        count = self.counts[key] = self.counts.get(key, 0) + 1
+        if count == 1:
+            self.first[key] = event
+        return count == 1
 
     def events(self) -> list[Event]:
         return [dataclasses.replace(event, count=self.counts[key]) for key, event in list(self.first.items())]
@@ -94,9 +97,7 @@ def events(clear: bool = False) -> list[Event]:
 def record(event: Event, listener: Listener | None = None) -> None:
     """Count one occurrence, log it if it is the first, and tell the runs in progress and `listener`."""
     with _lock:
-        known = len(_tally.first)
-        _tally.add(event)
-        is_new = len(_tally.first) > known
+        is_new = _tally.add(event)
         for each in listeners and dict.fromkeys(listeners):
             each.add(event)
         if listener is not None and listener not in listeners:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class Placer(_trees.Mapper):
     def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         super().__init__(self._place)
         self.device, self.dtype = device, dtype
-        self.sources: set[str] = set()
+        self.sources: set[torch.device] = set()
         self.narrowed = False
 
     def other(self, node: Any) -> Any:
@@ -74,7 +75,7 @@ class Placer(_trees.Mapper):
         held = _trees.tensors(_trees.attributes(node))
         if held and all(is_on(tensor, self.device) and self._cast(tensor) is tensor for tensor in held):
             return node
-        self.sources.update(str(tensor.device) for tensor in held if not is_on(tensor, self.device))
+        self.sources.update(tensor.device for tensor in held if not is_on(tensor, self.device))
         clone = copy.copy(_trees.map_tensors(node, self._cast))
         for name, value in _trees.attributes(clone).items():
             if type(value) in (dict, list):
@@ -86,11 +87,7 @@ class Placer(_trees.Mapper):
         """Record the events for what has been done."""
         device = str(self.device)
         if self.sources:
-            message = (
-                f"Moved tensors from {', '.join(sorted(self.sources))} to {device}, so that all are on one device. "
-                "Make them there to save the copy."
-            )
-            record(Event("move", subject, None, None, device, message))
+            record(_moved(subject, frozenset(self.sources), self.device))
         if self.narrowed:
             message = (
                 f"Narrowed float64 tensors to float32, because {device} has no float64; about 7 digits remain. "
@@ -111,7 +108,7 @@ class Placer(_trees.Mapper):
 
     def _place(self, tensor: Tensor) -> Tensor:
         if not is_on(tensor, self.device):
-            self.sources.add(str(tensor.device))
+            self.sources.add(tensor.device)
         return move(tensor, self.device, self._dtype_for(tensor))
 
 
@@ -133,12 +130,51 @@ def colocate(
         return trees
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InputError(f"colocate: dtype={dtype!r} is not valid. Give a floating torch dtype, such as torch.float32.")
-    if device is None:
-        device = next((tensor.device for tensor in _trees.tensors(trees) if not tensor.is_cpu), CPU)
-    placer = Placer(as_device(device, "colocate"), dtype)
+    target = device if device is None or type(device) is torch.device else as_device(device, "colocate")
+    if dtype is None:
+        try:
+            return _colocate_plain(trees, target)
+        except _trees.Unusual:
+            pass
+    placer = Placer(
+        target or next((tensor.device for tensor in _trees.tensors(trees) if not tensor.is_cpu), CPU), dtype
+    )
     placed = tuple(placer(tree) for tree in trees)
     placer.report("colocate")
     return placed
+
+
+def _colocate_plain(trees: tuple[Any, ...], device: torch.device | None) -> tuple[Any, ...]:
+    """The common case: plain containers, and no cast. Nothing is moved before it is known to be that case."""
+    found = _trees.plain_tensors(trees)
+    sources, movers = set(), {}
+    for tensor in found:
+        if device is None:
+            if tensor.is_cpu:
+                continue
+            return _colocate_plain(trees, tensor.device)
+        place = tensor.device
+        if place in sources or (place != device and not is_on(tensor, device)):
+            sources.add(place)
+            movers[id(tensor)] = tensor
+    if device is None or not movers:
+        return trees
+    for tensor in found:
+        if tensor.dtype in NARROWER and not has_float64(device):
+            raise _trees.Unusual
+    for key, tensor in movers.items():
+        movers[key] = tensor.to(device)
+    record(_moved("colocate", frozenset(sources), device))
+    return _trees.replace_plain(trees, movers)
+
+
+@functools.lru_cache(maxsize=64)
+def _moved(subject: str, sources: frozenset[torch.device], device: torch.device) -> Event:
+    message = (
+        f"Moved tensors from {', '.join(sorted(map(str, sources)))} to {device}, so that all are on one device. "
+        "Make them there to save the copy."
+    )
+    return Event("move", subject, None, None, str(device), message)
 
 
 def as_device(device: torch.device | str | int, caller: str) -> torch.device:

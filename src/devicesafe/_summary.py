@@ -7,15 +7,17 @@ import sys
 
 from devicesafe import _events
 from devicesafe._errors import plain
-from devicesafe._events import Event
+from devicesafe._events import Event, Key
 
 _NAMES_SHOWN = 4
+shown: set[Key] = set()  # the events that a summary has had
 
 
 def show(stage: str, events: list[Event], metrics: int, steps: int, log: object) -> None:
     """For rank 0. `metrics` were protected, `steps` were audited, and `log` is the log file's path, if any."""
     _events.log_other_ranks()
     own = {event.key for event in events}
+    shown.update(own)
     rows = {kind: [_name(e.subject, e.op) for e in events if e.kind == kind] for kind in _events.LEVELS}
     for key, ranks in _events.elsewhere.items():
         if key not in own:

@@ -19,6 +19,7 @@ from devicesafe._errors import InputError
 MAX_DEPTH = 100
 
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, range})
+_PLAIN = frozenset({dict, list, tuple})
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module, enum.Enum, str, bytes)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
@@ -87,6 +88,46 @@ class Mapper:
 
     def _where(self) -> str:
         return "batch" + "".join(f"[{key!r}]" for key in self._path[:6]) + ("..." if len(self._path) > 6 else "")
+
+
+class Unusual(Exception):
+    """A tree holds something that only a Mapper can deal with."""
+
+
+def plain_tensors(node: Any, found: list[Tensor] | None = None, depth: int = 8) -> list[Tensor]:
+    """The tensors in shallow dicts, lists and tuples, with repeats. It takes a fraction of a Mapper's time."""
+    found = [] if found is None else found
+    for item in node.values() if type(node) is dict else node:
+        kind = type(item)
+        if kind is Tensor:
+            found.append(item)
+        elif kind not in ATOMS:
+            if not depth or not (kind in _PLAIN or _is_plain_namedtuple(kind)):
+                raise Unusual
+            plain_tensors(item, found, depth - 1)
+    return found
+
+
+def replace_plain(node: Any, changes: dict[int, Any]) -> Any:
+    """A tree that `plain_tensors` takes, with `changes` made by id. Rebuilt containers are added to them."""
+    kind, built = type(node), None
+    for key, old in node.items() if kind is dict else enumerate(node):
+        if type(old) not in ATOMS:
+            new = changes.get(id(old))
+            if new is None:
+                new = old if type(old) is Tensor else replace_plain(old, changes)
+            if new is not old:
+                if built is None:
+                    built = node.copy() if kind is dict else list(node)
+                built[key] = new
+    if built is None:
+        return node
+    changes[id(node)] = built = built if kind is dict or kind is list else tuple.__new__(kind, built)
+    return built
+
+
+def _is_plain_namedtuple(kind: type) -> bool:
+    return kind.__base__ is tuple and "_fields" in kind.__dict__ and not kind.__dictoffset__
 
 
 def map_tensors(tree: Any, fn: Callable[[Tensor], Tensor]) -> Any:

@@ -24,12 +24,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 
 no_autocast = _C._DisableAutocast
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled  # which leaves mps out
 _MPS_AUTOCAST = hasattr(_C.DispatchKey, "AutocastMPS")
 
 
 def autocast_is_on() -> bool:
-    # torch's "any" leaves mps out.
-    return _C._is_any_autocast_enabled() or (_MPS_AUTOCAST and torch.is_autocast_enabled("mps"))
+    return any_autocast() or (_MPS_AUTOCAST and torch.is_autocast_enabled("mps"))
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -48,6 +48,12 @@ def no_transformer_fast_path() -> Iterator[None]:
     switches = getattr(torch.backends, "mha", None)  # from torch 2.3
     with patched(switches, "_is_fastpath_enabled", False) if switches else contextlib.nullcontext():
         yield
+
+
+def when_initialised(device_type: str, callback: Callable[[], None]) -> None:
+    """Call back when this process first uses "cuda" or "xpu", without making it do so."""
+    if lazy_call := getattr(getattr(torch, device_type, None), "_lazy_call", None):
+        lazy_call(callback)
 
 
 def is_distributed() -> bool:

@@ -27,6 +27,23 @@ def is_compiled(module: torch.nn.Module) -> bool:
     )
 
 
+def before_module_is_compiled(callback: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back before torch.compile takes hold of a module's `__call__`."""
+    stock = torch._dynamo.OptimizedModule.__init__
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        callback()
+        stock(*args, **kwargs)
+
+    return patched(torch._dynamo.OptimizedModule, "__init__", init)
+
+
+def is_eager() -> bool:
+    """Whether ops really run now, with no compiler, tracer or dispatch mode above them."""
+    is_traced = torch.fx._symbolic_trace._is_fx_tracing_flag or torch._C._len_torch_dispatch_stack()
+    return not (is_traced or is_inside_compiled_function())
+
+
 def uses_inductor(module: torch.nn.Module) -> bool:
     """Whether the module is compiled with a backend that makes kernels of its own."""
     functions = (module.forward, getattr(module, "_compiled_call_impl", None))

@@ -24,6 +24,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 __all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
 
 CACHES = ("_computed", "_forward_cache")
+COUNTERS = frozenset({*CACHES, "_update_count", "_to_sync", "_should_unsync", "_enable_grad", "_is_synced"})
 BOOKKEEPING = frozenset({*CACHES, "_defaults", "_cache", "_reductions", "_persistent", "_update_signature"})
 
 
@@ -54,6 +55,11 @@ def raise_dtype(metric: Metric, floor: torch.dtype) -> None:
 
 def update_count(metric: Metric) -> int:
     return metric._update_count
+
+
+def sets_attributes_plainly(cls: type) -> bool:
+    """Whether only Metric and Module have a say when a state or a counter of such a metric is set."""
+    return [base for base in cls.__mro__ if "__setattr__" in vars(base)] == [Metric, torch.nn.Module, object]
 
 
 def is_internal(metric: Metric) -> bool:

@@ -138,7 +138,12 @@ def _child(command: list[str]) -> Iterator[Callable[[float], list[str] | Outcome
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     try:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, errors="replace"
+            command,
+            env={**os.environ, "DEVICESAFE": "0"},  # under `devicesafe run`, a repair would hide the fault
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            errors="replace",
         )
     except OSError as error:
         failure = Outcome("crashed", brief(error))

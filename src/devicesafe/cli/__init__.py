@@ -9,18 +9,19 @@ from collections.abc import Sequence
 
 from devicesafe import __version__
 from devicesafe._errors import DeviceSafeError, plain
-from devicesafe.cli import doctor, explain, report
+from devicesafe.cli import doctor, explain, report, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("devicesafe", description="Find out what PyTorch gets wrong on a device.")
+    parser = argparse.ArgumentParser("devicesafe", description="Find and repair what PyTorch gets wrong on a device.")
     parser.add_argument("--version", action="version", version=f"devicesafe {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (doctor, explain, report):
+    for command in (doctor, explain, run, report):
         name, summary = command.__name__.rpartition(".")[2], str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=summary)
         command.add_arguments(subparser)
-        subparser.add_argument("--json", action="store_true", help="print JSON")
+        if command is not run:  # whose output and exit status are the script's
+            subparser.add_argument("--json", action="store_true", help="print JSON")
         subparser.set_defaults(run=command.run)
     args = parser.parse_args(argv)
     if hasattr(sys.stdout, "reconfigure"):

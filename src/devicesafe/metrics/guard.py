@@ -14,7 +14,7 @@ from devicesafe import _trees
 from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import Event
+from devicesafe._events import Event, record
 from devicesafe._placement import CPU, fits, has_float64, is_on, move
 from devicesafe.metrics import limits, precision, rows, states, watch
 from devicesafe.metrics.watch import Cause
@@ -47,6 +47,7 @@ class Guard:
         self.lent_from: torch.device | None = None
         self.in_forward = False
         self.has_parts = self.has_network = False
+        self.may_convolve = True
         self.limit: limits.Limit | None = None
         self.batch_checks = 0
         self.split: rows.Split | None = None  # for an `update` that is additive over rows
@@ -63,7 +64,7 @@ class Guard:
         self.scope = scope
         self.floor = precision.FLOORS[scope.config.metric_dtype]
         self.schedules: dict[tuple[str, str], schedule.Schedule] = {}
-        self._upcasts: dict[tuple[str, torch.device, str], Event] = {}
+        self._upcasts: dict[tuple[str, str], tuple[Event, torch.device]] = {}
         self.watches_cpu = scope.audits(CPU) or any(
             not r.builtin and r.device in ("cpu", "any") for r in scope.advisor.rules
         )
@@ -123,14 +124,16 @@ class Guard:
             self.upcast(tm.home(metric), f"Put back its buffers after a cast to {precision.name(dtype)}")
 
     def upcast(self, device: torch.device, what: str) -> None:
-        key = (self.path, device, what)  # this may happen at every call, so the event is made once
-        if key not in self._upcasts:
+        key = (self.path, what)  # this may happen at every call, so the event is made once
+        event, place = self._upcasts.get(key, (None, None))
+        if event is None or place != device:
             message = (
                 f"{what}, so that it works in true {precision.name(self.floor)}: less would make its value wrong. "
                 "Nothing needs doing; metric_dtype='keep' turns this off."
             )
-            self._upcasts[key] = Event("upcast", self.path, None, None, str(device), message)
-        self.scope.record(self._upcasts[key])
+            event = Event("upcast", self.path, None, None, str(device), message)
+            self._upcasts[key] = event, device
+        record(event, self.scope.log_file() if self.scope.config.log_file else None)
 
     def follow(self, metric: Metric, inputs: Any) -> None:
         device = next((tensor.device for tensor in _trees.tensors(inputs) if not tensor.is_cpu), None)
@@ -144,6 +147,14 @@ class Guard:
     def inputs(self, args: Any, kwargs: Any, device: torch.device, widen: bool = True) -> tuple[Any, Any]:
         """The arguments, on `device` and wide enough."""
         floor = self.input_floor if widen else None
+        narrow = precision.WIDER[floor]
+        if all(
+            is_on(value, device) and value.dtype not in narrow
+            if isinstance(value, Tensor)
+            else type(value) in _trees.ATOMS
+            for value in (*args, *kwargs.values())
+        ):
+            return args, kwargs
         wider = precision.WIDER[floor if floor is None or fits(floor, device) else torch.float32]
         moved, widened = set(), set()
 

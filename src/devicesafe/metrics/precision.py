@@ -24,21 +24,26 @@ def widened(dtype: torch.dtype, floor: torch.dtype | None) -> torch.dtype:
 _DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 # The same as tables, for each floor, of the dtypes that change.
 WIDER = {floor: {d: widened(d, floor) for d in _DTYPES if widened(d, floor) is not d} for floor in FLOORS.values()}
-NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _DTYPES}
 
 
 def name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def hold(device_type: str) -> tuple[tf32.Undo, str | None]:
+def may_convolve(metric: object) -> bool:
+    """False for the families of torchmetrics that are known to run no convolution and no recurrent layer."""
+    families = ("torchmetrics.classification.", "torchmetrics.regression.", "torchmetrics.aggregation")
+    return not type(metric).__module__.startswith(families)
+
+
+def hold(device_type: str, convolutions: bool = True) -> tuple[tf32.Undo, str | None]:
     """Switch off what would lower the precision. Returns the steps that undo it, and what was held off.
 
     cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
     """
     undo: tf32.Undo = []
     held = None
-    if tf32.conv_mode(device_type):
+    if convolutions and tf32.conv_mode(device_type):
         undo += tf32.hold_conv(device_type)
     if mode := tf32.matmul_mode(device_type):
         undo += tf32.hold_matmul()

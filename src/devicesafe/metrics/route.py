@@ -15,7 +15,7 @@ from devicesafe import _compat, _trees
 from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric
 from devicesafe._errors import brief
-from devicesafe._placement import CPU, Placer, fits, has_float64, is_on
+from devicesafe._placement import CPU, Placer, fits, has_float64
 from devicesafe.metrics import limits, precision, rows, states, watch
 from devicesafe.metrics.guard import Guard, guard_of
 from devicesafe.metrics.watch import Cause, Watch
@@ -23,13 +23,12 @@ from devicesafe.metrics.watching import is_done, watching
 from devicesafe.ops.mode import current
 from devicesafe.ops.tolerant import REFUSALS
 
-_COMPLETE = ("cpu", "cuda")  # devices that have every kernel and dtype, so that no call needs taking back
+COMPLETE = ("cpu", "cuda")  # devices that have every kernel and dtype, so that no call needs taking back
 
 Method = Callable[..., Any]
 
 
 def call(guard: Guard, metric: Metric, phase: str, method: Method, args: Any, kwargs: Any) -> Any:
-    """Run one call. This, `_run` and `_inputs` are all that a healthy call on the CPU pays for: keep them short."""
     if (outer := current.watch) is not None:
         with outer.suspended():
             return call(guard, metric, phase, method, args, kwargs)
@@ -46,13 +45,9 @@ def call(guard: Guard, metric: Metric, phase: str, method: Method, args: Any, kw
     guard.in_forward = was_in_forward or phase == "forward"
     current.aside += 1  # a metric falls back as a whole, and its ops are not repaired one by one
     try:
-        is_plain = tm.home(metric) == CPU and not guard.watches_cpu
-        if is_plain and states.is_settled(metric, CPU, guard.floor, phase == "compute"):
-            result = _run(guard, metric, phase, CPU, method, args, kwargs)
-        else:
-            result = _route(guard, metric, phase, method, args, kwargs)
+        result = _route(guard, metric, phase, method, args, kwargs)
         if guard.limit is not None and phase != "forward":
-            _mind_limits(guard, metric, phase, args, kwargs)
+            mind_limits(guard, metric, phase, args, kwargs)
     finally:
         current.aside -= 1
         guard.in_forward = was_in_forward
@@ -61,7 +56,7 @@ def call(guard: Guard, metric: Metric, phase: str, method: Method, args: Any, kw
     return result
 
 
-def _mind_limits(guard: Guard, metric: Metric, phase: str, args: Any, kwargs: Any) -> None:
+def mind_limits(guard: Guard, metric: Metric, phase: str, args: Any, kwargs: Any) -> None:
     limit: Any = guard.limit
     try:
         if phase == "update":
@@ -93,22 +88,22 @@ def _route(guard: Guard, metric: Metric, phase: str, method: Method, args: Any, 
     if not states.is_settled(metric, home, guard.floor, lists=phase == "compute"):
         guard.settle(metric)
     inputs = states.values(metric) if phase == "compute" else (*args, *kwargs.values())
-    if (kind == "cpu" and not guard.watches_cpu) or (kind in _COMPLETE and is_done(guard, phase, kind, inputs)):
+    if (kind == "cpu" and not guard.watches_cpu) or (kind in COMPLETE and is_done(guard, phase, kind, inputs)):
         return _run(guard, metric, phase, home, method, args, kwargs)
     # A call may hold collectives, which must not be made twice. So among ranks, refusals are met op by op.
     is_alone = not _compat.is_distributed()
-    takes_back = is_alone and phase == "update" and kind not in _COMPLETE
+    takes_back = is_alone and phase == "update" and kind not in COMPLETE
     saved = states.Snapshot(states.family(metric)) if takes_back else None
     can_repeat = takes_back or (is_alone and phase == "compute")
     try:
-        with watching(guard, metric, phase, inputs, always=not is_alone and kind not in _COMPLETE) as watcher:
+        with watching(guard, metric, phase, inputs, always=not is_alone and kind not in COMPLETE) as watcher:
             if watcher is not None:
                 watcher.can_restart = can_repeat
             result = _run(guard, metric, phase, home, method, args, kwargs, watcher)
     except watch.Restart:
         cause = guard.parked.get(kind) or guard.compute_on_cpu[kind]
     except REFUSALS as error:
-        if watcher is not None or not can_repeat or kind in _COMPLETE or not _is_refusal(guard, error):
+        if watcher is not None or not can_repeat or kind in COMPLETE or not _is_refusal(guard, error):
             raise
         cause = watch.refused(home, f"an op in its {phase}", error)
     else:
@@ -134,7 +129,7 @@ def _run(
 ) -> Any:
     """The call itself, with its inputs on `device` and nothing lowering its precision."""
     floor = guard.input_floor
-    undo, held = ((), None) if floor is None else precision.hold("cpu" if device is CPU else device.type)
+    undo, held = ((), None) if floor is None else precision.hold(device.type, guard.may_convolve)
     try:
         if held:
             guard.upcast(device, f"Held off {held}")
@@ -144,7 +139,7 @@ def _run(
             elif phase == "forward":  # it only hands its inputs to `update`
                 method, args, kwargs = functools.partial(method, *args, **kwargs), (), {}
         if watcher is None and not guard.has_parts:
-            args, kwargs = _inputs(guard, args, kwargs, device, floor)
+            args, kwargs = guard.inputs(args, kwargs, device)
             return method(*args, **kwargs)
         args, kwargs = guard.inputs(args, kwargs, device, widen=False)
         with contextlib.ExitStack() as stack:
@@ -157,25 +152,6 @@ def _run(
     finally:
         for step in undo:
             step()
-
-
-def _inputs(guard: Guard, args: Any, kwargs: Any, device: torch.device, floor: torch.dtype | None) -> tuple[Any, Any]:
-    """`guard.inputs`, without the walk of a tree where the arguments are tensors in the right place, and numbers."""
-    wider, narrow = precision.WIDER[floor], None
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) is not Tensor:
-            if type(value) not in _trees.ATOMS:
-                return guard.inputs(args, kwargs, device)
-        elif value.device != device and not is_on(value, device):
-            return guard.inputs(args, kwargs, device)
-        elif value.dtype in wider:
-            narrow = value.dtype
-    if narrow is None:
-        return args, kwargs
-    if kwargs or floor is not torch.float32 or narrow.is_complex:
-        return guard.inputs(args, kwargs, device)
-    guard.upcast(device, f"Widened its inputs from {precision.NAMES[narrow]}")
-    return [x.type(wider[x.dtype]) if type(x) is Tensor and x.dtype in wider else x for x in args], kwargs
 
 
 def _in_pieces(guard: Guard, metric: Metric, device: torch.device, update: Method, pieces: list[Any]) -> None:

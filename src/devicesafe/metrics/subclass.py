@@ -21,8 +21,9 @@ from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric, MetricCollection
 from devicesafe._errors import brief
 from devicesafe._placement import CPU, fits, move
-from devicesafe.metrics import discovery, limits, precision, route, rows, states, sync, traced, watch
+from devicesafe.metrics import discovery, limits, precision, rows, states, sync, watch
 from devicesafe.metrics.guard import ATTRIBUTE, Guard, guard_of
+from devicesafe.metrics.shortcut import enter, set_attribute
 from devicesafe.ops.scope import Scope
 
 _STOCK = "_devicesafe_stock"
@@ -64,7 +65,7 @@ def survey(metric: Metric) -> None:
         return
     guard.undo_casts(metric)
     guard.limit = guard.limit or limits.for_metric(metric)
-    guard.split = rows.split_for(metric)
+    guard.split, guard.may_convolve = rows.split_for(metric), precision.may_convolve(metric)
     guard.has_parts = next(states.network_tensors(metric), None) is not None
     guard.has_network = any(tensor.dim() > 1 for tensor in states.network_tensors(metric))
     if tm.home(metric).type == "cpu":
@@ -110,22 +111,9 @@ def _detach(metric: Any) -> None:
 
 def _guarded_method(metric: Metric, phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        return _enter(metric, phase, method, args, kwargs)
+        return enter(metric, phase, method, args, kwargs)
 
     return guarded
-
-
-def _enter(metric: Metric, phase: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if _compat.is_compiling():
-        if traced.must_be_traced():
-            return traced.call(metric, method, args, kwargs)
-        return _compat.break_graph_and_call(_enter, metric, phase, method, args, kwargs)
-    guard = vars(metric).get(ATTRIBUTE)
-    if guard is None:
-        return method(*args, **kwargs)
-    if _compat.dynamo_may_run():
-        return _compat.uncompiled_caller()(route.call, guard, metric, phase, method, args, kwargs)
-    return route.call(guard, metric, phase, method, args, kwargs)
 
 
 @functools.cache
@@ -144,9 +132,11 @@ def _guarded_class(stock: type) -> type:
 
         @functools.wraps(stock_forward)
         def forward(self: Metric, *args: Any, **kwargs: Any) -> Any:
-            return _enter(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
+            return enter(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
 
         members["forward"] = forward
+        if tm.sets_attributes_plainly(stock):
+            members["__setattr__"] = set_attribute
         members["__jit_unused_properties__"] = [*stock.__jit_unused_properties__, "device"]
     members["__init__"] = functools.wraps(stock.__init__)(lambda *a, **k: _Overrides.__init__(*a, **k))  # type: ignore[misc]
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}

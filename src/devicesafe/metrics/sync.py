@@ -75,8 +75,7 @@ def _exchange(
     held = {name: _tensors(getattr(metric, name), reduce) for name, reduce in reductions.items()}
     is_idle = tm.dim_zero_mean in reductions.values() and _is_idle(metric)
     mine = {"idle": is_idle, "states": {name: _layout(tensors) for name, tensors in held.items()}}
-    text = torch.tensor(list(json.dumps(mine).encode()), dtype=torch.uint8, device=CPU)
-    ranks = [json.loads(bytes(each.tolist())) for each in tm.gather_all_tensors(move(text, wire), group)]
+    ranks = _gather_json(mine, group, wire)
     if any(list(rank["states"]) != list(held) for rank in ranks):
         found = "; ".join(f"rank {number}: {', '.join(rank['states'])}" for number, rank in enumerate(ranks))
         raise DeviceSafeError(
@@ -121,6 +120,14 @@ def _is_idle(metric: Metric) -> bool:
         return state.shape == default.shape and bool((state.cpu() == default.cpu()).all())
 
     return not tm.update_count(metric) and all(map(is_default, states.values(metric), tm.defaults(metric).values()))
+
+
+def _gather_json(value: Any, group: Any, wire: torch.device) -> list[Any]:
+    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    sizes = [torch.zeros(1, dtype=torch.int64, device=wire) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(sizes, torch.full_like(sizes[0], len(text)), group)
+    layouts = [[("uint8", [size])] for size in torch.cat(sizes).tolist()]
+    return [json.loads(bytes(part.tolist())) for (part,) in _gather([text], layouts, group, wire, CPU)]
 
 
 def _gather(

@@ -51,16 +51,7 @@ class Repairer:
         self.scope, self.device_types, self.model = scope, device_types, model
         self._suspicions: dict[tuple[str, torch.device], list[Suspicion]] = {}
         self._kernels: dict[str, Interception] = {}
-        self._wanted = {
-            remedies.FORWARD_OF.get(name, name) if rule.remedy != "warn" else name
-            for rule in scope.advisor.rules
-            if rule.device.replace("rocm", "cuda") in ("any", *device_types)
-            and not rule.by_design
-            and rule.phases != ("metric",)
-            and (rule.probe or rule.may_hold(str(torch.__version__)))
-            for name in advisor.op_names(rule)
-            if not scope.advisor.ignores(name)
-        }
+        self._wanted = self._listed_ops()
         self._idle: set[str] = set()
         self._left: set[str] = set()
         self._in_flight = 0
@@ -68,6 +59,31 @@ class Repairer:
         self._graphs = compiler.graphs_compiled()
         self._said_compiled = False
         self._stack = contextlib.ExitStack()
+
+    def _listed_ops(self) -> set[str]:
+        return {
+            remedies.FORWARD_OF.get(name, name) if rule.remedy != "warn" else name
+            for rule in self.scope.advisor.rules
+            if rule.device.replace("rocm", "cuda") in ("any", *self.device_types)
+            and not rule.by_design
+            and rule.phases != ("metric",)
+            and (rule.probe or rule.may_hold(str(torch.__version__)))
+            for name in advisor.op_names(rule)
+            if not self.scope.advisor.ignores(name)
+        }
+
+    @property
+    def is_innermost(self) -> bool:
+        return bool(self._active) and self._active[-1] is self
+
+    def add_device(self, kind: str) -> None:
+        if kind not in self.device_types:
+            self.device_types = [*self.device_types, kind]
+            self._wanted |= self._listed_ops()
+            self._idle.clear()
+            if self.is_innermost:
+                self._uninstall()
+                self._install()
 
     def __enter__(self) -> Repairer:
         if self._active:
@@ -77,7 +93,7 @@ class Repairer:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        was_innermost = self._active[-1] is self
+        was_innermost = self.is_innermost
         self._active.remove(self)
         self._uninstall()
         if self._active and was_innermost:
@@ -112,7 +128,7 @@ class Repairer:
 
     def between_steps(self) -> None:
         """Kernels are added and removed only here, where none of them is running."""
-        if not self._active or self._active[-1] is not self or self._in_flight:
+        if not self.is_innermost or self._in_flight:
             return
         for name in self._idle:
             self._wanted.discard(name)

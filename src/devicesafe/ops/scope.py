@@ -39,10 +39,7 @@ class Scope:
     def emit(
         self, kind: str, subject: str, device: object, message: str, op: str | None = None, rule: str | None = None
     ) -> None:
-        self.record(Event(kind, subject, op, rule, str(device), message))
-
-    def record(self, event: Event) -> None:
-        record(event, self.log_file() if self.config.log_file else None)
+        record(Event(kind, subject, op, rule, str(device), message), self.log_file())
 
     def __reduce__(self) -> tuple[object, ...]:
         return Scope, (self.config,)

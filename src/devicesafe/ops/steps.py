@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ LEAST_SECONDS = 0.25  # of budget, for an audit that had to wait to be worth goi
 class StepAudits:
     """Audits the first steps, then batches of a new shape, then a sample whenever the budget has earned one."""
 
-    def __init__(self, scope: Scope, repairer: Repairer, model: torch.nn.Module, device: torch.device) -> None:
+    def __init__(self, scope: Scope, repairer: Repairer, model: torch.nn.Module | None, device: torch.device) -> None:
         self.scope, self.repairer, self.device = scope, repairer, device
         self.auditor = Auditor(scope, self._on_case, model)
         self.auditor.device_type, self.auditor.is_budgeted, self.auditor.backs_up = device.type, True, True
@@ -41,7 +42,8 @@ class StepAudits:
         self._steps = self._first_batches = 0
         self._spent_before = self._cost = 0.0
         self._said: set[Any] = set()
-        if self.is_on and scope.config.audit == "auto" and any(map(compiler.uses_inductor, model.modules())):
+        modules = () if model is None else model.modules()
+        if self.is_on and scope.config.audit == "auto" and any(map(compiler.uses_inductor, modules)):
             self.is_on = False
             self._unchecked(
                 "Steps are not audited, because an audit would run the compiled model eagerly, and so change its "
@@ -49,38 +51,62 @@ class StepAudits:
             )
 
     def begin(self, batch: Any, is_training: bool) -> None:
+        """Watch everything until `end`, if this batch is due an audit."""
+        if self.open(batch, is_training):
+            with self._surviving():
+                self._stack.callback(register_optimizer_step_post_hook(self.count_step).remove)
+                self._stack.enter_context(self.auditor.active())
+
+    def open(self, batch: Any, is_training: bool) -> bool:
+        """Whether this batch is due an audit. If so, the caller switches the auditor on, and calls `end`."""
         self.end()
-        if not self.is_on:
-            return
+        if self.is_on:
+            with self._surviving():
+                if self._is_due((is_training, *schedule.signature([batch])), is_training):
+                    self._spent_before, self.auditor.ran_out_of_time = self.scope.budget.spent, False
+        return self._batch is not None
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
         try:
-            if not self._is_due((is_training, *schedule.signature([batch])), is_training):
-                return
-            self._spent_before, self.auditor.ran_out_of_time = self.scope.budget.spent, False
-            self._stack.callback(register_optimizer_step_post_hook(self._on_optimizer_step).remove)
-            self._stack.enter_context(self.auditor.active())
+            yield
         except Exception as error:
             self._stack.close()
             self.is_on, self._batch = False, None
             self._unchecked(f"Audits broke, and are off for the rest of this stage ({brief(error)}).")
 
+    @property
+    def wants_step(self) -> bool:
+        """Whether a training batch of a known shape would be audited now."""
+        budget = self.scope.budget
+        return self.is_on and (budget.left() >= LEAST_SECONDS if self._is_early else self._has_earned_one)
+
+    @property
+    def _is_early(self) -> bool:
+        return self._steps < FIRST_STEPS and self._first_batches < MAX_FIRST_BATCHES
+
+    @property
+    def _has_earned_one(self) -> bool:
+        return self.scope.budget.earned() > max(self._cost, LEAST_SECONDS)
+
     def _is_due(self, batch: Any, is_training: bool) -> bool:
         budget, plan = self.scope.budget, self._schedule
-        is_early = is_training and self._steps < FIRST_STEPS and self._first_batches < MAX_FIRST_BATCHES
+        is_early = is_training and self._is_early
         if is_early or (batch not in plan.done and plan.wants(batch)[1]):
             if budget.left() < LEAST_SECONDS:
                 self._postponed()
                 return False
             self._first_batches += is_early
-        elif budget.earned() > max(self._cost, LEAST_SECONDS):
+        elif self._has_earned_one:
             self.auditor.forget()
         else:
             return False
         self._batch = batch
         return True
 
-    def _on_optimizer_step(self, optimizer: Any, *_: Any) -> None:
+    def count_step(self, optimizer: Any, *_: Any) -> None:
         skipped = getattr(optimizer, "found_inf", None)  # GradScaler lets a fused optimizer skip the step itself
-        with self.auditor.suspended():
+        with self.auditor.suspended() if current.watch is self.auditor else contextlib.nullcontext():
             is_real = not (skipped is not None and skipped) and any(g.get("lr", 1) != 0 for g in optimizer.param_groups)
             self._steps += is_real and not self.auditor.ran_out_of_time
 

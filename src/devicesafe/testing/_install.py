@@ -47,6 +47,8 @@ def simulate_mps() -> None:
     _patch_torch()
     _start_backward_thread()
     _patch_lightning()
+    if process := sys.modules.get("devicesafe._process"):  # under `devicesafe run`
+        process.add_device("mps")
 
 
 def _has(name: str, key: str) -> bool:
