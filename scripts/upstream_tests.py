@@ -2,7 +2,7 @@
 
 Usage: python scripts/upstream_tests.py CHECKOUT [--audit always] [--only PATH ...]
 
-CHECKOUT is a clone of torchmetrics at the installed version's tag. The packages that its tests import must be installed.
+CHECKOUT is a clone of torchmetrics at the installed version's tag. What its tests import must be installed.
 """
 
 import argparse

@@ -1,22 +1,33 @@
-"""A two-rank Lightning run on gloo, started by `test_processes.py`: python -m tests.distributed STRATEGY"""
+"""Lightning on two gloo ranks, started by `test_processes.py`: python -m tests.distributed STRATEGY [--callback]"""
 
 import sys
 
 import torch
-from torchmetrics import MeanMetric
+from torchmetrics import LogCoshError, MeanMetric
+from torchmetrics.classification import BinaryAUROC
 
-from devicesafe.lightning import DeviceSafe
 from tests.helpers import Scorer, loader, trainer
 
 
 class Reporting(Scorer):
+    def __init__(self):
+        super().__init__(MeanMetric)
+        self.auroc, self.overflowing = BinaryAUROC(), LogCoshError(sync_on_compute=False)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.global_rank == 1 and index == 0:
+            self.auroc.update(torch.tensor([0.1, 0.4, 0.35, 0.8]), torch.tensor([0, 0, 1, 1]))
+            self.overflowing(torch.zeros(2), torch.full((2,), 100.0))
+
     def on_train_epoch_end(self):
-        value = self.trainer.callback_metrics["value"]
-        self.print(f"value {float(value)}")
+        self.print(f"mean {float(self.trainer.callback_metrics['value'])}, AUROC {float(self.auroc.compute())}")
 
 
 if __name__ == "__main__":
-    run = trainer(
-        DeviceSafe(audit="always", log_file="log.jsonl"), strategy=sys.argv[1], devices=2, precision="bf16-true"
-    )
-    run.fit(Reporting(MeanMetric), loader(torch.tensor([2.0, 3.0]).repeat(300), batch_size=1))
+    callbacks = []
+    if "--callback" in sys.argv:
+        from devicesafe.lightning import DeviceSafe
+
+        callbacks.append(DeviceSafe(audit="always", log_file="log.jsonl"))
+    run = trainer(*callbacks, strategy=sys.argv[1], devices=2, precision="bf16-true")
+    run.fit(Reporting(), loader(torch.tensor([2.0, 3.0]).repeat(300), batch_size=1))

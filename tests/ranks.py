@@ -19,7 +19,7 @@ import devicesafe
 from devicesafe import testing, wrap
 from devicesafe.lightning import DeviceSafe
 from tests import sweep
-from tests.helpers import WARNINGS, Scorer, aten, events, loader, trainer, scaled, scores_and_labels
+from tests.helpers import WARNINGS, Scorer, aten, events, loader, scaled, scores_and_labels, trainer
 
 CASES = {}
 SCORES, LABELS = scores_and_labels()

@@ -68,3 +68,18 @@ torch.backends.fp32_precision = "ieee"
 print(read())
 """
     assert python("-c", script).stdout.strip() == "('ieee', 'ieee')"
+
+
+def test_protecting_a_process_asks_nothing_of_cuda_until_the_script_starts_it():
+    script = """
+import torch
+asked, queued = [], len(torch.cuda._queued_calls)
+for name in ("is_available", "device_count", "_lazy_init"):
+    setattr(torch.cuda, name, lambda name=name: asked.append(name) or 0)
+from devicesafe import _process
+_process.protect()
+before = "cuda" in _process._process._repairer.device_types
+[call() for call, _ in torch.cuda._queued_calls[queued:]]
+print(asked, before, "cuda" in _process._process._repairer.device_types)
+"""
+    assert python("-c", script).stdout.strip() == "[] False True"
