@@ -14,6 +14,7 @@ import torch
 from devicesafe import _compat, _config, _events, _summary
 from devicesafe._compat.patching import patched
 from devicesafe._config import Config
+from devicesafe._errors import DeviceSafeError
 from devicesafe.ops.loops import LoopAudits
 from devicesafe.ops.repairer import Repairer
 from devicesafe.ops.scope import Scope
@@ -78,6 +79,8 @@ class Process:
             self._stack.enter_context(patched(trainer, "__init__", _with_callback(trainer.__init__)))
 
     def _finish(self) -> None:
+        with contextlib.suppress(DeviceSafeError):  # it is too late to stop the script; the event is there
+            self._repairer.between_steps()
         self._audits.finish()
         events = [event for event in _events.events() if event.key not in _summary.shown]
         file = self.scope.log_file()

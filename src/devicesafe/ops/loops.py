@@ -155,6 +155,8 @@ class LoopAudits:
     def finish(self) -> None:
         self._leave_step(None)
         self._end()
+        if self._patches is not None and compiler.graphs_compiled():  # in torch 2.2 that turns optimizers' hooks off
+            self._give_way_to_compiler()
         self._disarm()
         for device, audits in self._by_device.items():
             audits.finish()
