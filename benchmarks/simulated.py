@@ -17,7 +17,7 @@ import devicesafe
 from benchmarks.timing import Row, answer, child
 from devicesafe.lightning import DeviceSafe
 
-SIZES = {"steps": (500, 1, 1), "metrics": (10, 30, 1), "shapes": (600, 1, 600)}  # steps, sets of metrics, shapes
+SIZES = {"steps": (100, 1, 1), "metrics": (5, 10, 1), "shapes": (300, 1, 300)}  # steps, sets of metrics, shapes
 CROSSINGS = ("to_host", "to_device", "items", "implicit_syncs")
 
 

@@ -20,6 +20,9 @@ _C: Any = torch._C
 _BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _ALIASES = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 
+_NUMBERS = (bool, int, float, complex)
+_CPU = _C.DispatchKey.CPU
+
 Real = Callable[[OpOverload, Any, Any], Any]
 Handler = Callable[[OpOverload, Real, Any, Any], Any]
 
@@ -47,8 +50,9 @@ class Interception:
         strict = [] if _takes_numbers(op) else [i for i, formal in formals if str(formal.type) == "Tensor"]
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if any(i < len(args) and isinstance(args[i], (int, float, complex)) for i in strict):
-                args = _with_tensors(args, strict)
+            for i in strict:
+                if i < len(args) and type(args[i]) in _NUMBERS:
+                    return handler(op, real, _with_tensors(args, strict), kwargs)
             return handler(op, real, args, kwargs)
 
         with warnings.catch_warnings():
@@ -81,12 +85,12 @@ def _with_tensors(args: tuple[Any, ...], positions: list[int]) -> tuple[Any, ...
 
 def _below_autograd(op: OpOverload, args: Any, kwargs: Any) -> Any:
     keys = None
-    for value in (*args, *kwargs.values()):
+    for value in (*args, *kwargs.values()) if kwargs else args:
         for item in value if isinstance(value, (list, tuple)) else (value,):
             if isinstance(item, torch.Tensor):
                 keys = _C._dispatch_keys(item) if keys is None else keys | _C._dispatch_keys(item)
-    key = _C.DispatchKey.CPU if keys is None else (keys & _BELOW).highestPriorityTypeId()
-    if key == _C.DispatchKey.CPU and _C._meta_in_tls_dispatch_include():
+    key = _CPU if keys is None else (keys & _BELOW).highestPriorityTypeId()
+    if _C._meta_in_tls_dispatch_include() and key == _CPU:
         key = _C.DispatchKey.Meta
     return op._op_dk(_resolved(op, key), *args, **kwargs)
 

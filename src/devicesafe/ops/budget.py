@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-HEAD_START = 8.0  # seconds advanced to the first checks, which later time pays back
+HEAD_START = 6.0  # seconds advanced to the first checks; the default share pays them back in five minutes
 
 
 class Budget:

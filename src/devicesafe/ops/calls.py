@@ -83,7 +83,13 @@ class Call:
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        return [item for item in leaves((self.args, list(self.kwargs.values()))) if isinstance(item, Tensor)]
+        found = []
+        for value in (*self.args, *self.kwargs.values()):
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, (list, tuple)):
+                found += [item for item in leaves(value) if isinstance(item, Tensor)]
+        return found
 
     @functools.cached_property
     def written(self) -> list[Tensor]:
@@ -108,10 +114,10 @@ class Call:
     @property
     def is_plain(self) -> bool:
         """Whether all its tensors are ordinary dense ones, with data."""
-        return self.device.type != "meta" and all(
-            type(t) in _PLAIN and t.layout == torch.strided and not (t.is_nested or t.is_quantized)
-            for t in self.tensors
-        )
+        for t in self.tensors:
+            if type(t) not in _PLAIN or t.layout is not torch.strided or t.is_nested or t.is_quantized:
+                return False
+        return self.device.type != "meta"
 
     @property
     def is_random(self) -> bool:

@@ -117,7 +117,7 @@ class Repairer:
         if name in self._kernels or not _compat.overloads(name):
             return
         above = [t for t in self.device_types if name in remedies.ABOVE_AUTOGRAD or _compat.only_composes(name, t)]
-        kernel = self._kernels[name] = Interception(name, self._handle, above)
+        kernel = self._kernels[name] = Interception(name, functools.partial(self._handle, name), above)
         if kernel.is_empty and any(name in rule.ops and not rule.builtin for rule in self.scope.advisor.rules):
             message = f"{name} makes new tensors, and such an op cannot be watched or repaired outside metrics."
             self.scope.emit("unchecked", "model", self.device_types[-1], message, name)
@@ -158,19 +158,20 @@ class Repairer:
 
     # ---- one call ----------------------------------------------------------------------------------------------
 
-    def _handle(self, op: OpOverload, real: Real, args: Any, kwargs: Any) -> Any:
-        name = _compat.op_name(op)
+    def _handle(self, name: str, op: OpOverload, real: Real, args: Any, kwargs: Any) -> Any:
+        outer = current.handled
         self._in_flight += 1
         try:
-            if current.aside or name in current.handled or name in self._idle or _is_probing():
+            if current.aside or name in outer or name in self._idle or _is_probing():
                 return real(op, args, kwargs)
-            with current.handling(name):
-                call = Call(op, args, kwargs)
-                suspicion = self._match(call) if call.is_plain else None
-                if suspicion is None or origin.is_inside(self.scope.left_alone):
-                    return real(op, args, kwargs)
-                return self._act(suspicion, call, lambda c: real(c.op, c.args, c.kwargs))
+            current.handled = (*outer, name)
+            call = Call(op, args, kwargs)
+            suspicion = self._match(call) if call.is_plain else None
+            if suspicion is None or (self.scope.left_alone and origin.is_inside(self.scope.left_alone)):
+                return real(op, args, kwargs)
+            return self._act(suspicion, call, lambda c: real(c.op, c.args, c.kwargs))
         finally:
+            current.handled = outer
             self._in_flight -= 1
 
     def _suspicions_of(self, name: str, device: torch.device) -> list[Suspicion]:
@@ -209,7 +210,7 @@ class Repairer:
                 suspicions.remove(each)
         if unproven is not None:
             suspicions.remove(unproven)
-        if not any(found for (name, _), found in self._suspicions.items() if name == call.name):
+        if not suspicions and not any(found for (name, _), found in self._suspicions.items() if name == call.name):
             self._retire(call.name, call.device)
         return unproven
 
