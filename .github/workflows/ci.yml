@@ -24,6 +24,16 @@ jobs:
           python-version: "3.11"
       - run: scripts/test ${{ matrix.stack }}
 
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: scripts/check-install
+
   macos:
     name: real mps
     runs-on: macos-15

@@ -1,4 +1,4 @@
-"""torchmetrics' private parts. The methods that `metrics/subclass.py` overrides are the only others in use."""
+"""torchmetrics' private parts. `metrics/subclass.py` overrides some more, and `metrics/shortcut.py` reads two."""
 
 from __future__ import annotations
 
