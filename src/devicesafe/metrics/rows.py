@@ -15,7 +15,7 @@ from torch import Tensor
 from devicesafe._compat.metrics import Metric
 from devicesafe.metrics.precision import WIDER
 
-PIECE = 1 << 22  # elements: 16 MiB in float32
+PIECE = 3 << 20  # elements: 12 MiB in float32. The allocator may hold four times that
 
 Pieces = list[tuple[Tensor, Tensor]]
 Split = Callable[..., Pieces | None]  # takes the arguments of `update`; None if they are not as expected
