@@ -34,13 +34,13 @@ def main() -> int:
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     quieten()
-    print(f"torch {torch.__version__}, one thread\n{'':46}{'measured':>10}{'target':>8}")
+    print(f"torch {torch.__version__}, one thread\n{'':48}{'measured':>10}{'target':>8}")
     missed = False
     for part in parts:
         for row in getattr(importlib.import_module(f"benchmarks.{PARTS[part]}"), part)():
             value = f"{row.value:.0f}{row.unit}" if row.unit else f"{row.value:.3f}"
             target = "" if row.target is None else f"{row.target:g}"
-            print(f"{row.work:46}{value:>10}{target:>8}  {'MISSED  ' * row.misses}{row.detail}", flush=True)
+            print(f"{row.work:48}{value:>10}{target:>8}  {'MISSED  ' * row.misses}{row.detail}", flush=True)
             missed |= row.misses
     return int(missed)
 
