@@ -19,6 +19,7 @@ from torch import Tensor
 import devicesafe
 from benchmarks import models
 from devicesafe import testing
+from tests.faults import no_op_if_strided
 
 Kernel = Callable[..., Any]
 
@@ -82,10 +83,6 @@ def ignore_strides(real: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 def no_op(real: Kernel, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor
-
-
-def no_op_if_strided(real: Kernel, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return real(tensor, *args, **kwargs) if tensor.is_contiguous() else tensor
 
 
 def clobber(position: int) -> Kernel:

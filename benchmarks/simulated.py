@@ -16,6 +16,7 @@ from torchmetrics.classification import BinaryAccuracy
 import devicesafe
 from benchmarks.timing import Row, answer, child
 from devicesafe.lightning import DeviceSafe
+from tests.helpers import trainer
 
 SIZES = {"steps": (100, 1, 1), "metrics": (5, 10, 1), "shapes": (300, 1, 300)}  # steps, sets of metrics, shapes
 CROSSINGS = ("to_host", "to_device", "items", "implicit_syncs")
@@ -42,8 +43,7 @@ class Small(pl.LightningModule):
 def _fit(callbacks: list[Any], steps: int, sets: int = 1, shapes: int = 1) -> None:
     x, y = torch.randn(8 + shapes, 4), (torch.arange(8 + shapes) % 2).float()
     batches = ((x[: 8 + step % shapes], y[: 8 + step % shapes]) for step in range(steps))
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    pl.Trainer(accelerator="mps", max_epochs=1, callbacks=callbacks, **quiet).fit(Small(sets), batches)
+    trainer(*callbacks, accelerator="mps").fit(Small(sets), batches)
 
 
 class Counter(pl.Callback):

@@ -19,6 +19,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from benchmarks.timing import Row, answer, child, show
 from devicesafe import events
 from devicesafe.lightning import DeviceSafe
+from tests.helpers import trainer
 
 WARM_UP = 12  # steps
 MINUTES = 5
@@ -57,8 +58,7 @@ def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool]) -
             yield module.batch
             step += 1
 
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet).fit(module, batches())
+    trainer(*callbacks).fit(module, batches())
 
 
 def _callbacks(kind: str, folder: str) -> list[Any]:

@@ -40,6 +40,10 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f" Did you mean {near[0]!r}?" if near else ""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def brief(error: BaseException) -> str:
     """An exception's type and first line, for use inside a message."""
     lines = str(error).strip().splitlines()

@@ -130,8 +130,7 @@ class Monitor:
 
     def _adopt(self, metric: tm.Metric) -> None:
         """Wrap a metric as it is made, since it may be used at once. It gets its path when it is first called."""
-        if guard := subclass.protect(metric, type(metric).__name__, self.scope, newborn=True):
-            guard.follows, guard.prepare = True, _namer(weakref.ref(self))
+        subclass.adopt(metric, self.scope, _namer(weakref.ref(self)))
         self.newborn[id(metric)] = metric
         self.on_change()
 

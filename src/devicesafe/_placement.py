@@ -59,6 +59,11 @@ def move(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     return tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
 
 
+def host_copy(tensor: Tensor) -> Tensor:
+    """A copy on the CPU that later writes to the tensor do not reach."""
+    return tensor.detach().to(CPU, copy=True)
+
+
 class Placer(_trees.Mapper):
     """Moves trees to `device`, casts their floating tensors to `dtype`, and notes what that took."""
 
@@ -136,28 +141,27 @@ def colocate(
             return _colocate_plain(trees, target)
         except _trees.Unusual:
             pass
-    placer = Placer(
-        target or next((tensor.device for tensor in _trees.tensors(trees) if not tensor.is_cpu), CPU), dtype
-    )
+    placer = Placer(target or _first_device(_trees.tensors(trees)), dtype)
     placed = tuple(placer(tree) for tree in trees)
     placer.report("colocate")
     return placed
 
 
+def _first_device(tensors: list[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
+
+
 def _colocate_plain(trees: tuple[Any, ...], device: torch.device | None) -> tuple[Any, ...]:
     """The common case: plain containers, and no cast. Nothing is moved before it is known to be that case."""
     found = _trees.plain_tensors(trees)
+    device = device or _first_device(found)
     sources, movers = set(), {}
     for tensor in found:
-        if device is None:
-            if tensor.is_cpu:
-                continue
-            return _colocate_plain(trees, tensor.device)
         place = tensor.device
         if place in sources or (place != device and not is_on(tensor, device)):
             sources.add(place)
             movers[id(tensor)] = tensor
-    if device is None or not movers:
+    if not movers:
         return trees
     for tensor in found:
         if tensor.dtype in NARROWER and not has_float64(device):

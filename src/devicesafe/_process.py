@@ -67,11 +67,7 @@ class Process:
             self.metrics += 1
             subclass.survey(metric)
 
-        def adopt(metric: tm.Metric) -> None:
-            if guard := subclass.protect(metric, type(metric).__name__, self.scope, newborn=True):
-                guard.follows, guard.prepare = True, first_call
-
-        self._stack.enter_context(tm.on_birth(adopt))
+        self._stack.enter_context(tm.on_birth(lambda metric: subclass.adopt(metric, self.scope, first_call)))
 
     def _cover_composer(self) -> None:
         trainer = getattr(sys.modules["composer"], "Trainer", None)

@@ -6,7 +6,7 @@ import logging
 import sys
 
 from devicesafe import _events
-from devicesafe._errors import plain
+from devicesafe._errors import counted, plain
 from devicesafe._events import Event, Key
 
 _NAMES_SHOWN = 4
@@ -24,9 +24,9 @@ def show(stage: str, events: list[Event], metrics: int, steps: int, log: object)
             rows[key[0]].insert(0, f"{_name(key[1], key[2])} on rank {', '.join(map(str, sorted(ranks)))}")
     _events.elsewhere.clear()
     number = sum(map(len, rows.values()))
-    head = f"devicesafe summary of {stage}: {_count(metrics, 'metric')} protected"
-    head += f", {_count(steps, 'step')} audited" if steps else ""
-    lines = [f"{head}, {_count(number, 'event') if number else 'no events'}."]
+    head = f"devicesafe summary of {stage}: {counted(metrics, 'metric')} protected"
+    head += f", {counted(steps, 'step')} audited" if steps else ""
+    lines = [f"{head}, {counted(number, 'event') if number else 'no events'}."]
     for kind, names in rows.items():
         more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         if names:
@@ -42,7 +42,3 @@ def show(stage: str, events: list[Event], metrics: int, steps: int, log: object)
 
 def _name(subject: str, op: str | None) -> str:
     return f"{subject} ({op})" if op else subject
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -24,7 +24,6 @@ from devicesafe._errors import brief
 from devicesafe._settings import default_dtype, kept_random_streams
 from devicesafe.catalog import host, probes
 
-RESULTS = ("clean", "fired", "skipped", "crashed", "hung")
 START_SECONDS = 120.0  # for the child to import torch and reach the device
 PROBE_SECONDS = 20.0
 SLOW_PROBE_SECONDS = 300.0
@@ -33,7 +32,7 @@ _MARK = "devicesafe-probe "
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    result: str
+    result: str  # clean, fired, skipped, crashed or hung
     detail: str = ""
 
 

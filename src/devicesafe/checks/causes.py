@@ -17,8 +17,6 @@ from devicesafe.ops import detour, remedies
 from devicesafe.ops.calls import Call
 from devicesafe.ops.mode import OpMode
 
-_HALF = (torch.float16, torch.bfloat16)
-
 
 @dataclasses.dataclass(frozen=True)
 class Switch:
@@ -93,7 +91,7 @@ def switches(settings: Settings, dtype: torch.dtype, ops: set[str]) -> list[Swit
     if mode := tf32.matmul_mode(kind):
         line = "torch.set_float32_matmul_precision('highest')"
         found.append(Switch(f"{mode.upper()} in matmul", line, under(lambda: _holding(tf32.hold_matmul)), is_tf32=True))
-    if kind == "cuda" and (settings.autocast or dtype) in _HALF:
+    if kind == "cuda" and (settings.autocast or dtype) in remedies.HALF:
         short = "fp16" if (settings.autocast or dtype) == torch.float16 else "bf16"
         line = f"torch.backends.cuda.matmul.allow_{short}_reduced_precision_reduction = False"
         found.append(Switch("reduced-precision reductions", line, under(_exact_reductions)))
@@ -111,7 +109,7 @@ def switches(settings: Settings, dtype: torch.dtype, ops: set[str]) -> list[Swit
         line = f"with torch.autocast({settings.device.type!r}, enabled=False): ..."
         name = f"autocast to {str(settings.autocast).removeprefix('torch.')}"
         found.append(Switch(name, line, dataclasses.replace(settings, autocast=None)))
-    if dtype in _HALF:
+    if dtype in remedies.HALF:
         name = f"{str(dtype).removeprefix('torch.')} rounding (the dtype)"
         found.append(Switch(name, "model.float()", dataclasses.replace(settings, dtype=torch.float32)))
     return found

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from devicesafe import _compat, _config, _trees
 from devicesafe._compat import compiler, tf32
 from devicesafe._errors import DeviceSafeError, InputError, brief
-from devicesafe._placement import CPU, as_device, available_device_types, fits
+from devicesafe._placement import CPU, as_device, available_device_types, fits, host_copy
 from devicesafe.catalog import host
 from devicesafe.checks import causes, differences
 from devicesafe.checks.audit import auditing
@@ -279,7 +279,7 @@ def _parts(subject: Subject, settings: Settings) -> list[tuple[str, Subject]]:
             def record(module: nn.Module, args: Any, kwargs: Any) -> None:
                 if not any(name == outer or name.startswith(f"{outer}.") for outer in calls):
                     calls[name] = _trees.map_tensors(
-                        (args, kwargs), lambda t: t.detach().to(CPU, copy=True).requires_grad_(t.requires_grad)
+                        (args, kwargs), lambda t: host_copy(t).requires_grad_(t.requires_grad)
                     )
 
             return record

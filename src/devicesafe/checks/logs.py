@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from devicesafe._errors import InputError
+from devicesafe._errors import InputError, counted
 from devicesafe._events import LEVELS, Event, Key
 from devicesafe._logfile import FORMAT
 from devicesafe.checks.report import Finding, Report
@@ -56,9 +56,7 @@ def read(paths: Sequence[str]) -> Report:
             }
             report.findings.append(Finding(verdict, event.message + where, cause=event.kind, **fields))
     report.details["events"] = [{**dataclasses.asdict(event), "ranks": sorted(ranks)} for event, ranks in ordered]
-    report.notes.append(
-        f"{len(ordered)} event{'s' * (len(ordered) != 1)} in {len(files)} file{'s' * (len(files) != 1)}."
-    )
+    report.notes.append(f"{counted(len(ordered), 'event')} in {counted(len(files), 'file')}.")
     return report
 
 

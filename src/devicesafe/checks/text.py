@@ -7,7 +7,7 @@ import shutil
 import textwrap
 from typing import TextIO
 
-from devicesafe._errors import plain
+from devicesafe._errors import counted, plain
 from devicesafe.checks.report import Finding, Report
 
 _CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33"}
@@ -120,9 +120,9 @@ def conclusion(report: Report) -> str:
     faults = len(report.faults)
     if not report.checked and not faults:
         return "Nothing was checked, so this is no all-clear."
-    head = f"{faults} fault{'s' * (faults != 1)}" if faults else "No fault"
+    head = counted(faults, "fault") if faults else "No fault"
     if report.kind == "report":
-        head = f"{faults} warning{'s' * (faults != 1)} left standing" if faults else "No warning left standing"
+        head = f"{counted(faults, 'warning')} left standing" if faults else "No warning left standing"
     counts = [(len(report.unconfirmed), "unconfirmed" if report.kind == "doctor" else "doubtful")]
     counts += [(len(report.unchecked), "not checked")]
     rest = "".join(f", {number} {what}" for number, what in counts if number)

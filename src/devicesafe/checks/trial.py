@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from devicesafe import _compat, _trees
 from devicesafe._compat import compiler
 from devicesafe._errors import InputError, brief
-from devicesafe._placement import CPU, Placer, move
+from devicesafe._placement import Placer, host_copy, move
 from devicesafe._settings import default_dtype, kept_random_streams
 from devicesafe.ops import judge
 from devicesafe.ops.calls import Call
@@ -161,7 +161,7 @@ def _autocast(settings: Settings) -> contextlib.AbstractContextManager[Any]:
 
 
 def _host(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach().to(CPU, copy=True)
+    return host_copy(tensor if tensor.layout == torch.strided else tensor.to_dense())
 
 
 def _record_layers(model: nn.Module) -> dict[str, tuple[str, Tensor]]:

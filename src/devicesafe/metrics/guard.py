@@ -133,7 +133,7 @@ class Guard:
             )
             event = Event("upcast", self.path, None, None, str(device), message)
             self._upcasts[key] = event, device
-        record(event, self.scope.log_file() if self.scope.config.log_file else None)
+        record(event, self.scope.log_file())
 
     def follow(self, metric: Metric, inputs: Any) -> None:
         device = next((tensor.device for tensor in _trees.tensors(inputs) if not tensor.is_cpu), None)
@@ -147,15 +147,14 @@ class Guard:
     def inputs(self, args: Any, kwargs: Any, device: torch.device, widen: bool = True) -> tuple[Any, Any]:
         """The arguments, on `device` and wide enough."""
         floor = self.input_floor if widen else None
-        narrow = precision.WIDER[floor]
+        wider = precision.WIDER[floor if floor is None or fits(floor, device) else torch.float32]
         if all(
-            is_on(value, device) and value.dtype not in narrow
+            is_on(value, device) and value.dtype not in wider
             if isinstance(value, Tensor)
             else type(value) in _trees.ATOMS
             for value in (*args, *kwargs.values())
         ):
             return args, kwargs
-        wider = precision.WIDER[floor if floor is None or fits(floor, device) else torch.float32]
         moved, widened = set(), set()
 
         def place(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ Binary and multilabel metrics are not: they decide for a whole batch whether it 
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -74,9 +75,6 @@ _SPLITS: dict[tuple[str, str], Split] = {
 def split_for(metric: Metric) -> Split | None:
     """None unless `update` and `forward` are the very functions that were found additive."""
     update, forward = type(metric).update, getattr(type(metric).forward, "__wrapped__", None)
-    innermost = metric.update
-    while hasattr(innermost, "__wrapped__"):
-        innermost = innermost.__wrapped__
-    if forward is not Metric.forward or getattr(innermost, "__func__", None) is not update:
+    if forward is not Metric.forward or getattr(inspect.unwrap(metric.update), "__func__", None) is not update:
         return None
     return _SPLITS.get((update.__module__.partition(".")[0], update.__qualname__))

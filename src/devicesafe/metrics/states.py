@@ -59,15 +59,13 @@ def is_settled(metric: Metric, device: torch.device, floor: torch.dtype | None, 
     attributes, narrow = vars(metric), WIDER[floor]
     for name in tm.defaults(metric):
         state = attributes.get(name)
-        if type(state) is Tensor or isinstance(state, Tensor):
-            if state.dtype in narrow or (state.device != device and not is_on(state, device)):
-                return False
-            if state.is_inference() and _is_stale(state):
+        if isinstance(state, Tensor):
+            if state.dtype in narrow or not is_on(state, device) or _is_stale(state):
                 return False
         elif lists and isinstance(state, list):
             where = CPU if stays_on_cpu(metric, state) else device
             ends = (end for end in state[:1] + state[-1:] if isinstance(end, Tensor))
-            if any(not is_on(end, where) or widened(end.dtype, floor) is not end.dtype for end in ends):
+            if any(not is_on(end, where) or end.dtype in narrow for end in ends):
                 return False
     return True
 

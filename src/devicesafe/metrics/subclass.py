@@ -57,6 +57,12 @@ def protect(
     return guard
 
 
+def adopt(metric: Metric, scope: Scope, prepare: Callable[[Metric], None]) -> None:
+    """Wrap a metric that is still being made. `prepare` runs before its first call, and must survey it."""
+    if guard := protect(metric, type(metric).__name__, scope, newborn=True):
+        guard.follows, guard.prepare = True, prepare
+
+
 def survey(metric: Metric) -> None:
     """Look a finished metric over: where it really is, what it holds, and what is already in 16 bits."""
     guard: Guard = vars(metric)[ATTRIBUTE]

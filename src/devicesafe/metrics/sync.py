@@ -24,7 +24,7 @@ from devicesafe._compat import metrics as tm
 from devicesafe._compat.metrics import Metric
 from devicesafe._errors import DeviceSafeError
 from devicesafe._placement import CPU, fits, move
-from devicesafe.metrics import states
+from devicesafe.metrics import precision, states
 from devicesafe.metrics.guard import ATTRIBUTE, Guard
 from devicesafe.ops.mode import current
 
@@ -108,7 +108,7 @@ def _tensors(state: Any, reduce: Any) -> list[Tensor] | None:
 
 
 def _layout(tensors: list[Tensor] | None) -> Layout | None:
-    return None if tensors is None else [(str(t.dtype).removeprefix("torch."), list(t.shape)) for t in tensors]
+    return None if tensors is None else [(precision.name(t.dtype), list(t.shape)) for t in tensors]
 
 
 def _is_idle(metric: Metric) -> bool:

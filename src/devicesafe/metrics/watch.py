@@ -19,11 +19,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from devicesafe import _compat, _trees
 from devicesafe._errors import brief
-from devicesafe._placement import CPU
+from devicesafe._placement import host_copy
 from devicesafe.catalog import advisor
 from devicesafe.catalog.rules import Rule, Standing
 from devicesafe.ops import ambiguous, detour, judge
-from devicesafe.ops.calls import Call
+from devicesafe.ops.calls import Call, size_in_bytes
 from devicesafe.ops.mode import OpMode
 from devicesafe.ops.scope import Scope
 from devicesafe.ops.tolerant import Tolerant
@@ -193,7 +193,7 @@ class Watch(OpMode):
         self._repeats[key] += 1
         if self._repeats[key] > MAX_REPEATS or call.name in self.unchecked:
             return False
-        if sum(tensor.numel() * tensor.element_size() for tensor in call.tensors) > MAX_BYTES:
+        if size_in_bytes(call.tensors) > MAX_BYTES:
             self.unchecked[call.name] = f"its inputs are larger than {MAX_BYTES >> 30} GiB"
             return False
         self.ran_out_of_time |= self._seconds <= 0
@@ -241,7 +241,7 @@ class Watch(OpMode):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if tensor not in self._copies:
-            self._copies[tensor] = tensor.detach().to(CPU, copy=True)
+            self._copies[tensor] = host_copy(tensor)
         return self._copies[tensor]
 
 

@@ -57,6 +57,10 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def size_in_bytes(tensors: list[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
 def map_leaves(value: Any, fn: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return fn(value)

@@ -36,7 +36,7 @@ COSTS = {
 }
 NONE = "none"
 _PIECE = 16384
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 _MATMULS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::addbmm")
 _LINEAR = ("aten::linear", "aten::linear_backward")
 _UNFUSED = (
@@ -58,7 +58,7 @@ def _suits(remedy: str, call: Call) -> bool:
         case "contiguous":
             return not all(map(_is_plain_layout, call.tensors))
         case "upcast":
-            return any(tensor.dtype in _HALF for tensor in call.tensors)
+            return any(tensor.dtype in HALF for tensor in call.tensors)
         case "blocking":
             return bool(call["non_blocking"])
         case "attention":
@@ -86,8 +86,8 @@ def _contiguous(call: Call, run: Run) -> Any:
 
 
 def _upcast(call: Call, run: Run) -> Any:
-    dtype = next((tensor.dtype for tensor in call.tensors if tensor.dtype in _HALF), torch.float32)
-    wide = call.map(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor)
+    dtype = next((tensor.dtype for tensor in call.tensors if tensor.dtype in HALF), torch.float32)
+    wide = call.map(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor)
     wide = wide.replace(half_to_float=False) if call["half_to_float"] else wide
     result = detour.through(call, wide, run, lambda tensor: tensor)
     if call.name == "aten::batch_norm_backward_reduce":  # its sums are float32 in any case
@@ -118,7 +118,7 @@ def _blocking(call: Call, run: Run) -> Any:
 
 
 def _attention(call: Call, run: Run) -> Any:
-    (out,) = fused.attention(call.map(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor))
+    (out,) = fused.attention(call.map(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor))
     return detour.complete(call, (out.to(call["query"].dtype),))
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from devicesafe import _compat
+from devicesafe._placement import host_copy
 from devicesafe.ops import detour, judge, remedies
-from devicesafe.ops.calls import Call
+from devicesafe.ops.calls import Call, size_in_bytes
 from devicesafe.ops.mode import current
 from devicesafe.ops.verdict import Verdict
 
@@ -39,7 +40,7 @@ class Repair:
             if remedy in ("cpu", "blocking", "patch") or not self._wants_proof(call):
                 return remedies.apply(remedy, call, run), remedy
             with current.standing_aside(), _compat.unobserved():
-                before = detour.to_host(call, _host_copy)
+                before = detour.to_host(call, host_copy)
             try:
                 result = remedies.apply(remedy, call, run)
             except (RuntimeError, TypeError) as error:
@@ -62,17 +63,13 @@ class Repair:
     def _wants_proof(self, call: Call) -> bool:
         if self.tries >= MAX_PROOFS or call.signature() in self.proven:
             return False
-        return not self.proven or sum(t.numel() * t.element_size() for t in call.tensors) <= MAX_PROOF_BYTES
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+        return not self.proven or size_in_bytes(call.tensors) <= MAX_PROOF_BYTES
 
 
 def _judged(call: Call, before: Call, result: Any) -> Verdict:
     with current.standing_aside(), _compat.unobserved():
         try:
-            found = [_host_copy(x) if isinstance(x, Tensor) else x for x in judge.results(call, result)]
+            found = [host_copy(x) if isinstance(x, Tensor) else x for x in judge.results(call, result)]
             return judge.judge(before, found, reduced=judge.reduced_mode(call))
         except Exception:  # a check that breaks is no reason to give up a remedy
             return Verdict("unchecked")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicesafe._placement import host_copy
 from devicesafe.ops import detour, judge, slices, verdict
-from devicesafe.ops.calls import Call, leaves
+from devicesafe.ops.calls import Call, leaves, size_in_bytes
 from devicesafe.ops.verdict import Verdict
 
 MAX_BACKUP_BYTES = 128 << 20
@@ -27,11 +28,11 @@ class Sample:
         self.before: list[Call] = []
         self._backup: list[Tensor] | None = None
         # The size of a result is not known yet. Inputs can wait for it, unless they are about to be overwritten.
-        parts = slices.plan(call, None) if call.written or _bytes(call.tensors) < slices.MAX_BYTES // 8 else None
+        parts = slices.plan(call, None) if call.written or size_in_bytes(call.tensors) < slices.MAX_BYTES // 8 else None
         if parts is not None and (call.info.written or parts == [slices.Part()]):
             self.parts, self.before = parts, [part.inputs(call) for part in parts]
-        if backup and not self.is_whole and _bytes(call.written) <= MAX_BACKUP_BYTES:
-            self._backup = [tensor.detach().to("cpu", copy=True) for tensor in call.written]
+        if backup and not self.is_whole and size_in_bytes(call.written) <= MAX_BACKUP_BYTES:
+            self._backup = [host_copy(tensor) for tensor in call.written]
         self._statistics = {name: call[name].to("cpu", copy=True) for name in _SCRATCH[:2] if _is_written(call, name)}
 
     @property
@@ -80,10 +81,6 @@ class Sample:
                     index = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
                     detour.store(tensor.detach()[index], old[index])
         return True
-
-
-def _bytes(tensors: list[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def _is_written(call: Call, name: str) -> bool:
