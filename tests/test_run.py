@@ -177,3 +177,10 @@ def test_a_composer_script_gets_the_callback(tmp_path):
     assert done.stdout == "90000.0\n" and "upcast    eval_metrics.eval.value" in done.stderr
     assert done.stderr.count("devicesafe summary") == 1
     assert python(path, env=env).stdout == "inf\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the simulated device needs Linux")
+def test_training_on_simulated_mps_is_audited_after_work_on_the_cpu(tmp_path):
+    path = script(tmp_path, LOOP.replace('train("mps") - train("cpu")', 'train("cpu") - train("mps")'))
+    done = python(*RUN, path, env={"PYTHONPATH": str(ROOT)})
+    assert "[repair]" in done.stderr and "aten::tanh_backward" in done.stderr and "steps audited" in done.stderr

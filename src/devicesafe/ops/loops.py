@@ -143,8 +143,12 @@ class LoopAudits:
             self._end()
         if self._patches is not None and compiler.graphs_compiled():
             self._give_way_to_compiler()
-        elif not self._by_device or any(each.wants_step for each in self._by_device.values()):
+        elif self._is_on_a_new_device(optimizer) or any(each.wants_step for each in self._by_device.values()):
             self.arm()
+
+    def _is_on_a_new_device(self, optimizer: Any) -> bool:
+        weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
+        return weight is not None and weight.device not in self._by_device
 
     def _end(self) -> None:
         audits, self._open, self._calls = self._open, None, 0
