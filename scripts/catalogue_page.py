@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from devicesafe.catalog import loader
-from devicesafe.checks import explain
+from devicesafe._catalog import loader
+from devicesafe._reports import explain
 
 PAGE = Path(__file__).parents[1] / "docs" / "known-faults.md"
 FAMILIES = {
@@ -34,9 +34,9 @@ and `devicesafe explain ID` prints one. Release notes were read up to torch 2.15
 
 ## Adding an entry
 
-1. Add a `[[fault]]` to the file for its device in `src/devicesafe/catalog/`. [Rule files](rule-files.md) has the
+1. Add a `[[fault]]` to the file for its device in `src/devicesafe/_catalog/`. [Rule files](rule-files.md) has the
    fields. Give `fix`, `evidence`, `checked`, `sources` and the four descriptions too.
-2. If it has a small, deterministic trigger, add a probe of the same name in `src/devicesafe/catalog/probes/`, and name
+2. If it has a small, deterministic trigger, add a probe of the same name in `src/devicesafe/_catalog/probes/`, and name
    it in `probe`. `tests/simulated/test_probes.py` plants the fault under the entry's own `ops` and `when`, and expects
    the probe to fire; where that cannot work, add a planted fault to its table.
 3. Run `python scripts/catalogue_page.py`, then `scripts/test`.

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import devicesafe
 from devicesafe import audit
-from devicesafe.ops import slices
+from devicesafe._verify import slices
 from tests.helpers import ROOT, python
 from tests.test_guard import only_2_13, segmentation_loss
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_checked_is_listed_and_still_works():
 
 
 def test_the_users_exception_passes_and_a_broken_check_is_listed(monkeypatch):
-    monkeypatch.setattr("devicesafe.ops.judge.judge", lambda *a, **k: 1 / 0)
+    monkeypatch.setattr("devicesafe._verify.judge.judge", lambda *a, **k: 1 / 0)
     with pytest.raises(RuntimeError, match="size of tensor"), audit() as report:
         torch.ones(2).exp() + torch.ones(3)
     assert "aten::exp: the check itself failed (ZeroDivisionError" in str(report) and not report.ok

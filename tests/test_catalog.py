@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from devicesafe import _compat
-from devicesafe.catalog import advisor, loader, probes, probing
-from devicesafe.catalog.host import Host
-from devicesafe.catalog.probing import Outcome
-from devicesafe.catalog.rules import Standing
+from devicesafe._catalog import advisor, loader, probes, probing
+from devicesafe._catalog.host import Host
+from devicesafe._catalog.probing import Outcome
+from devicesafe._catalog.rules import Standing
 from tests.helpers import ROOT
 
 RULES = {rule.id: rule for rule in loader.builtin_rules()}

@@ -5,8 +5,8 @@ import torch
 
 from devicesafe import _compat
 from devicesafe._compat import tf32
-from devicesafe.metrics import precision
-from devicesafe.ops.mode import OpMode
+from devicesafe._dispatch.mode import OpMode
+from devicesafe._metrics import precision
 from tests.helpers import aten, python
 
 
@@ -57,7 +57,7 @@ def test_cudnn_tf32_is_held_for_a_cuda_metric_and_put_back():
 def test_the_newer_tf32_switches():
     script = """
 import torch
-from devicesafe.metrics import precision
+from devicesafe._metrics import precision
 read = lambda: (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
 torch.backends.fp32_precision = "tf32"
 undo, _ = precision.hold("cuda")
@@ -76,7 +76,7 @@ import torch
 asked, queued = [], len(torch.cuda._queued_calls)
 for name in ("is_available", "device_count", "_lazy_init"):
     setattr(torch.cuda, name, lambda name=name: asked.append(name) or 0)
-from devicesafe import _process
+from devicesafe._launch import process as _process
 _process.protect()
 before = "cuda" in _process._process._repairer.device_types
 [call() for call, _ in torch.cuda._queued_calls[queued:]]

@@ -13,7 +13,7 @@ BLOCKS = {
     for page in PAGES[1:]
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
 }
-MODULES = "_config _events _guard _placement checks.audit checks.compare lightning metrics testing._assertion"
+MODULES = "_config _events _api.guard _placement _api.audit _compare.compare lightning _api.wrap testing._assertion"
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)

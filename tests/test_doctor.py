@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import devicesafe
-from devicesafe.catalog import probing
-from devicesafe.catalog.host import Host
-from devicesafe.checks import doctor, text
+from devicesafe._api import doctor
+from devicesafe._catalog import probing
+from devicesafe._catalog.host import Host
+from devicesafe._reports import text
 from devicesafe.cli import main
 from tests.helpers import python, rule_file
 
@@ -50,7 +51,7 @@ def test_the_real_faults_of_this_cpu(tmp_path):
 
 def test_a_probe_that_crashes_or_hangs_is_a_finding(monkeypatch):
     planted = (
-        "import os, time; from devicesafe.catalog.probes._tools import REGISTRY as R; "
+        "import os, time; from devicesafe._catalog.probes._tools import REGISTRY as R; "
         "R['fused-sgd-skipped-first-step'] = lambda d: os.abort(); R['muon-bf16-momentum'] = lambda d: time.sleep(99); "
     )
     stock = probing.child_command

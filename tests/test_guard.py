@@ -9,7 +9,7 @@ from torchmetrics import SumMetric
 
 import devicesafe
 from devicesafe import _compat, guard
-from devicesafe.catalog import probing
+from devicesafe._catalog import probing
 from devicesafe.lightning import DeviceSafe
 from tests.helpers import WARNINGS, Scorer, aten, events, loader, rule_file, trainer
 

@@ -7,7 +7,8 @@ import torch
 from torchmetrics import SumMetric
 
 import devicesafe
-from devicesafe import _logfile, wrap
+from devicesafe import wrap
+from devicesafe._events import log_file
 
 HALF = torch.ones(1).half()
 
@@ -29,7 +30,7 @@ def test_the_file_has_one_line_an_event_with_its_final_count(tmp_path):
     for metric in wrap({"a": SumMetric(), "b": SumMetric()}, log_file=path).values():
         for _ in range(12):
             metric.update(HALF)
-    _logfile.flush_all()
+    log_file.flush_all()
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [(line["format"], line["kind"], line["subject"], line["count"]) for line in lines] == [
         (1, "upcast", "a", 12),

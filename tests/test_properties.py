@@ -18,7 +18,7 @@ from torchmetrics import MeanSquaredError, MetricCollection, PearsonCorrCoef, Sp
 from torchmetrics.classification import BinaryAUROC, BinaryF1Score, BinaryPrecision
 
 from devicesafe import Config, DeviceSafeError, _config, colocate, wrap
-from devicesafe.catalog import loader
+from devicesafe._catalog import loader
 from tests import sweep
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from devicesafe._events import Event
-from devicesafe._logfile import LogFile
+from devicesafe._events.log_file import LogFile
 from devicesafe.cli import main
 
 pytestmark = pytest.mark.once

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from devicesafe.checks import logs
+from devicesafe._reports import logs
 from tests.helpers import ROOT, python
 
 

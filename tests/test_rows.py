@@ -7,12 +7,12 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionM
 from torchmetrics.text import Perplexity
 
 from devicesafe import wrap
-from devicesafe.metrics import rows
-from devicesafe.ops.mode import OpMode
+from devicesafe._dispatch.mode import OpMode
+from devicesafe._metrics import chunking
 from tests import sweep
 
 CLASSES = 4096
-LENGTH = rows.PIECE // CLASSES + 100
+LENGTH = chunking.PIECE // CLASSES + 100
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_pieces_give_float64s_value_and_count_as_one_update(batch, make, shape):
     right = sweep.in_float64(make, [inputs])
     with Largest() as largest:
         value = metric(*inputs)
-    assert 0 < largest.size <= rows.PIECE and metric.update_count == 1
+    assert 0 < largest.size <= chunking.PIECE and metric.update_count == 1
     assert max(sweep.error(sweep.flat(found), right) for found in (value, metric.compute())) < 1e-5
 
 

@@ -4,10 +4,10 @@ from torchmetrics import SumMetric
 
 import devicesafe
 from devicesafe import DeviceSafeError
-from devicesafe.catalog import loader
-from devicesafe.catalog.conditions import Condition
-from devicesafe.catalog.host import Host
-from devicesafe.catalog.rules import Standing
+from devicesafe._catalog import loader
+from devicesafe._catalog.conditions import Condition
+from devicesafe._catalog.host import Host
+from devicesafe._catalog.rules import Standing
 from tests.helpers import events, rule_file
 
 LEAST = 'device = "mps"\nops = ["cumsum"]'

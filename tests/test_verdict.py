@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from devicesafe.ops import judge
-from devicesafe.ops.calls import Call
+from devicesafe._dispatch.call import Call
+from devicesafe._verify import judge
 from tests.helpers import ROOT, aten
 
 # Calls recorded on an NVIDIA H100 with torch 2.11, each with its arguments, its result, and whether that is wrong.

@@ -8,18 +8,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from devicesafe._api.guard import guard
+from devicesafe._api.wrap import wrap
 from devicesafe._config import Config
 from devicesafe._errors import DeviceSafeError, DeviceSafeWarning
 from devicesafe._events import Event, events
-from devicesafe._guard import guard
 from devicesafe._placement import colocate
-from devicesafe.metrics import wrap
 
 if TYPE_CHECKING:
-    from devicesafe.checks.audit import audit
-    from devicesafe.checks.compare import compare
-    from devicesafe.checks.doctor import doctor
-    from devicesafe.checks.report import Finding, Report
+    from devicesafe._api.audit import audit
+    from devicesafe._api.doctor import doctor
+    from devicesafe._compare.compare import compare
+    from devicesafe._reports.data import Finding, Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,11 +38,11 @@ __all__ = [
     "wrap",
 ]
 _LAZY = {
-    "audit": "checks.audit",
-    "compare": "checks.compare",
-    "doctor": "checks.doctor",
-    "Finding": "checks.report",
-    "Report": "checks.report",
+    "audit": "_api.audit",
+    "compare": "_compare.compare",
+    "doctor": "_api.doctor",
+    "Finding": "_reports.data",
+    "Report": "_reports.data",
 }
 
 

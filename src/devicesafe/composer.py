@@ -11,12 +11,12 @@ import torch
 from devicesafe import _compat
 from devicesafe._compat import composer as _composer
 from devicesafe._compat.patching import patched
-from devicesafe._monitor import CallbackBase, Monitor
+from devicesafe._context import Scope
+from devicesafe._metrics import discovery, wrapping
+from devicesafe._metrics.guard import Guard, guard_of
 from devicesafe._placement import NARROWER, Placer
-from devicesafe.metrics import discovery, subclass
-from devicesafe.metrics.guard import Guard, guard_of
-from devicesafe.metrics.handover import Handover
-from devicesafe.ops.scope import Scope
+from devicesafe._trainers.session import CallbackBase, Monitor
+from devicesafe._trainers.update_metric import Handover
 
 __all__ = ["DeviceSafe"]
 
@@ -71,7 +71,7 @@ class _Run:
     def on_init(self, state: Any, logger: Any) -> None:
         # Composer copies the model's metrics after this event, and the copies stay wrapped.
         for each in discovery.find({"model": state.model}):
-            subclass.protect(each.metric, each.path, self.scope)
+            wrapping.protect(each.metric, each.path, self.scope)
 
     def on_fit_start(self, state: Any, logger: Any) -> None:
         self.abandon()

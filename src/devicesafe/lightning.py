@@ -12,11 +12,11 @@ import torch
 from devicesafe import _trees
 from devicesafe._compat import lightning as _lightning
 from devicesafe._compat.patching import patched
+from devicesafe._context import Scope
 from devicesafe._errors import brief, warn
-from devicesafe._monitor import CallbackBase, Monitor
+from devicesafe._metrics.guard import guard_of
 from devicesafe._placement import CPU, Placer
-from devicesafe.metrics.guard import guard_of
-from devicesafe.ops.scope import Scope
+from devicesafe._trainers.session import CallbackBase, Monitor
 
 __all__ = ["DeviceSafe"]
 

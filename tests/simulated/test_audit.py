@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 import devicesafe
 from devicesafe import audit, compare, testing
+from devicesafe._dispatch.call import map_leaves
+from devicesafe._verify import slices
 from devicesafe.lightning import DeviceSafe
-from devicesafe.ops import slices
-from devicesafe.ops.calls import map_leaves
 from tests.faults import no_op_if_strided
 from tests.helpers import WARNINGS, aten, events, loader, scaled, trainer
 from tests.simulated.test_repair import Fitted, distance, small_net, with_composer, with_guard, with_lightning
@@ -267,7 +267,7 @@ def test_on_fault_raise_stops_the_run_and_leaves_no_mode_behind():
 
 
 def test_a_spent_budget_is_said(monkeypatch):
-    monkeypatch.setattr("devicesafe.ops.budget.HEAD_START", 0.0)
+    monkeypatch.setattr("devicesafe._budget.HEAD_START", 0.0)
     fit(Fitted(), DeviceSafe(audit_budget=0))
     assert "audit_budget is spent" in events("unchecked")[0].message
 

@@ -7,9 +7,9 @@ import torch
 
 import devicesafe
 from devicesafe import _compat, testing
+from devicesafe._catalog import loader, probes, probing
 from devicesafe._compat.patching import patched
-from devicesafe.catalog import loader, probes, probing
-from devicesafe.ops.calls import Call, map_leaves
+from devicesafe._dispatch.call import Call, map_leaves
 from tests.helpers import aten, scaled
 
 pytestmark = pytest.mark.once

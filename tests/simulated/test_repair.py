@@ -9,9 +9,9 @@ from torchmetrics import MeanSquaredError, SumMetric
 
 import devicesafe
 from devicesafe import guard, testing
-from devicesafe.catalog import probing
+from devicesafe._catalog import probing
+from devicesafe._dispatch.call import map_leaves
 from devicesafe.lightning import DeviceSafe
-from devicesafe.ops.calls import map_leaves
 from tests.faults import linear_1x1, no_op_if_strided
 from tests.helpers import ROOT, WARNINGS, Scorer, aten, events, loader, python, rule_file, scaled, trainer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from devicesafe.checks.report import Report
+    from devicesafe._reports.data import Report
 
 
 def assert_matches_float64(model: Any, args: Any, device: Any = "cuda", **options: Any) -> Report:
@@ -17,7 +17,7 @@ def assert_matches_float64(model: Any, args: Any, device: Any = "cuda", **option
     It needs no simulated device. It also fails if nothing could be checked.
     """
     __tracebackhide__ = True
-    from devicesafe.checks.compare import compare
+    from devicesafe._compare.compare import compare
 
     report = compare(model, args, device, **options)
     if not report.ok:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from devicesafe import _compat
+from devicesafe._catalog.loader import canonical_op
 from devicesafe._compat import OpOverload, has_kernel
 from devicesafe._errors import InputError
-from devicesafe.catalog.loader import canonical_op
 from devicesafe.testing import _kernels
 from devicesafe.testing._build import native, require_loaded
 

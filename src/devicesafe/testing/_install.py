@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from devicesafe import _compat
+from devicesafe._catalog import probing
 from devicesafe._errors import DeviceSafeError
-from devicesafe.catalog import probing
 from devicesafe.testing import _build, _kernels
 from devicesafe.testing._build import native
 
@@ -47,7 +47,7 @@ def simulate_mps() -> None:
     _patch_torch()
     _start_backward_thread()
     _patch_lightning()
-    if process := sys.modules.get("devicesafe._process"):  # under `devicesafe run`
+    if process := sys.modules.get("devicesafe._launch.process"):  # under `devicesafe run`
         process.add_device("mps")
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from devicesafe import _compat
-from devicesafe.ops.calls import map_leaves
+from devicesafe._dispatch.call import map_leaves
 from devicesafe.testing._build import native
 
 aten: Any = torch.ops.aten

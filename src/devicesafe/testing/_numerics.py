@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from devicesafe import _compat
-from devicesafe.ops.calls import Call, leaves
+from devicesafe._dispatch.call import Call, leaves
 from devicesafe.testing._build import native, require_loaded
 from devicesafe.testing._faults import inject
 

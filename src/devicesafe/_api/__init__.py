@@ -1,0 +1,1 @@
+"""The public functions. Each resolves its options, and then delegates."""

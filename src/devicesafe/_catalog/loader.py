@@ -1,0 +1,217 @@
+"""Reading and validating rule files: the library's own, and users'."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import functools
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from devicesafe import _compat, _toml
+from devicesafe._catalog import probes
+from devicesafe._catalog.conditions import Condition
+from devicesafe._catalog.host import LIBRARIES
+from devicesafe._catalog.rules import EVIDENCE, FIXES, PHASES, REMEDIES, Rule
+from devicesafe._errors import InputError, suggest
+
+FORMAT = 1
+DEVICES = ("mps", "cuda", "rocm", "xpu", "xla", "cpu", "hpu", "npu", "mtia", "lazy", "any")
+_REQUIRED = ("id", "device", "ops", "summary")
+
+
+@functools.cache
+def builtin_rules() -> tuple[Rule, ...]:
+    paths = sorted(Path(__file__).parent.glob("*.toml"))
+    return tuple(rule for path in paths for rule in _parse(_toml.read_text(path), str(path), True))
+
+
+def load(paths: Iterable[str] = ()) -> tuple[Rule, ...]:
+    """The users' rules in `paths`, then the library's own. A user's rule replaces a built-in one with its id."""
+    rules: dict[str, Rule] = {}
+    origin: dict[str, Path] = {}
+    for path in map(Path, paths):
+        for rule in _parse(_toml.read_text(path), str(path), False):
+            if not origin.setdefault(rule.id, path).samefile(path):
+                raise InputError(f"{path}: the id {rule.id!r} is also used in {origin[rule.id]}. Rename one.")
+            rules[rule.id] = rule
+    return (*rules.values(), *(rule for rule in builtin_rules() if rule.id not in rules))
+
+
+def canonical_op(name: str) -> str:
+    """`aten::cumsum`, for that or `cumsum`, `torch.cumsum`, `aten.cumsum.default` and the like."""
+    name = name.strip()
+    if "::" in name and not name.lower().startswith("aten::"):
+        return name.partition(".")[0]
+    name = re.sub(r"^(torch\.)?(ops\.)?(aten::|aten\.|nn\.functional\.|f\.|tensor\.)?", "", name.lower())
+    return "aten::" + re.sub(r"^(linalg|fft|special)\.", r"\1_", name).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=32)
+def _parse(text: str, source: str, builtin: bool) -> tuple[Rule, ...]:
+    document = _toml.fold_keys(_toml.parse(text, source), source)
+    for key in document.keys() - {"format", "fault"}:
+        raise InputError(f"{source}: unknown key {key!r}.{suggest(key, ['format', 'fault'])} Keys: format, [[fault]].")
+    if "format" not in document:
+        raise InputError(f"{source}: the key 'format' is missing. Begin the file with `format = {FORMAT}`.")
+    if document["format"] not in (FORMAT, str(FORMAT)) or document["format"] is True:
+        raise InputError(
+            f"{source}: format = {document['format']!r} is not known. This release reads format {FORMAT}; "
+            "a later one needs a newer devicesafe."
+        )
+    entries = document.get("fault", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f"{source}: begin each 'fault' with [[fault]], in double brackets.")
+    rules: dict[str, Rule] = {}
+    for number, entry in enumerate(entries, 1):
+        entry = _toml.fold_keys(entry, source)
+        rule = _rule(entry, f"{source}: fault {entry.get('id', number)!r}", builtin)
+        if rules.setdefault(rule.id, rule) is not rule:
+            raise InputError(f"{source}: the id {rule.id!r} is used twice. Rename one.")
+    return tuple(rules.values())
+
+
+def _rule(entry: dict[str, Any], where: str, builtin: bool) -> Rule:
+    for key in entry:
+        if key not in _READERS:
+            raise InputError(f"{where}: unknown key {key!r}.{suggest(key, _READERS)} Keys: {', '.join(_READERS)}.")
+    for key in _REQUIRED:
+        if key not in entry or (not entry[key] and not (builtin and key == "ops")):
+            raise InputError(f"{where}: {key!r} is missing or empty. Every fault needs: {', '.join(_REQUIRED)}.")
+    fields: dict[str, Any] = {}
+    try:
+        for key, value in entry.items():
+            fields[key] = _READERS[key](value)
+        key = "ops"
+        if not builtin:  # the library's own name ops of other torch versions, and a test checks them
+            _check_ops(fields["ops"])
+        key = "when"
+        fields["when"] = _conditions(fields.get("when", {}), fields["ops"], builtin)
+        key = "fixed_in"
+        if fields.get("fix") == "inferred" and key not in fields:
+            raise InputError("is needed with fix = 'inferred'.")
+    except InputError as error:
+        raise InputError(f"{where}: {key} {error}") from None
+    rule = Rule(**fields, builtin=builtin)
+    if rule.fixed_in and not builtin:
+        rule = dataclasses.replace(rule, fix=rule.fix or "verified", torch=rule.torch or (f"<{rule.fixed_in}",))
+    return rule
+
+
+def _check_ops(ops: tuple[str, ...]) -> None:
+    for op in ops:
+        if op.startswith("aten::") and not _compat.overloads(op):
+            names = [name.removeprefix("aten::") for name in _compat.all_op_names() if name.startswith("aten::")]
+            short = op.removeprefix("aten::")
+            raise InputError(
+                f"names {short!r}, which is no op of torch {torch.__version__}.{suggest(short, names)} "
+                "Use the names in torch.ops.aten."
+            )
+
+
+def _conditions(when: Any, ops: tuple[str, ...], builtin: bool) -> dict[str, Condition]:
+    by_op = dict.fromkeys(ops, when) if isinstance(when, Condition) else when
+    for op, condition in by_op.items():
+        if op not in ops:
+            raise InputError(f"has a condition for {op}, which is not in ops.")
+        known = {} if builtin else {a.name: 0 for o in _compat.overloads(op) for a in _compat.schema(o).arguments}
+        for name in sorted(condition.names - known.keys()) if known else ():
+            raise InputError(f"reads {name!r}.{suggest(name, known)} Arguments of {op}: {', '.join(known)}, x.")
+    return by_op
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"must be text in quotes, not {value!r}.")
+    return value.strip()
+
+
+def _id(value: Any) -> str:
+    if not re.fullmatch(r"[\w.-]+", _text(value)):
+        raise InputError(f"= {value!r} is not valid. Use letters, digits, '-', '_' and '.'.")
+    return _text(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"must be true or false, not {value!r}.")
+    return value
+
+
+def _choice(choices: Iterable[str]) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise InputError(f"= {value!r} is not valid.{suggest(word, choices)} Choose from: {', '.join(choices)}.")
+        return word
+
+    return read
+
+
+def _many(read: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    return lambda value: tuple(dict.fromkeys(map(read, value if isinstance(value, list) else [value])))
+
+
+def _specifier(value: Any) -> str:
+    text = _text(value)
+    if re.fullmatch(r"\d+(\.\d+)*", text):
+        text = f"=={text}.*"
+    try:
+        SpecifierSet(text)
+    except InvalidSpecifier:
+        raise InputError(f"= {value!r} is not a PEP 440 specifier. Write, for example, '>=2.2,<2.4'.") from None
+    return text
+
+
+def _version(value: Any) -> str:
+    try:
+        return str(Version(_text(value)))
+    except InvalidVersion:
+        raise InputError(f"= {value!r} is not a version. Write, for example, '2.4.0'.") from None
+
+
+def _date(value: Any) -> str:
+    try:
+        return datetime.date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise InputError(f"= {value!r} is not a date. Write, for example, 2026-03-31.") from None
+
+
+def _libraries(value: Any) -> dict[str, tuple[str, ...]]:
+    if not isinstance(value, dict):
+        raise InputError("must be a table, such as { cudnn = '>=9.8,<9.11' }.")
+    return {_choice(LIBRARIES)(name): _many(_specifier)(ranges) for name, ranges in value.items()}
+
+
+def _when(value: Any) -> Condition | dict[str, Condition]:
+    if isinstance(value, dict):
+        return {canonical_op(op): Condition(_text(text)) for op, text in value.items()}
+    return Condition(_text(value))
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "id": _id,
+    "device": _choice(DEVICES),
+    "ops": _many(lambda value: canonical_op(_text(value))),
+    "summary": _text,
+    "when": _when,
+    "remedy": _choice(REMEDIES),
+    **dict.fromkeys(("torch", "good", "macos", "capability"), _many(_specifier)),
+    **dict.fromkeys(("arch", "cpu_features"), _many(lambda value: _text(value).lower())),
+    "libraries": _libraries,
+    "fix": _choice(FIXES),
+    "fixed_in": _version,
+    "phases": _many(_choice(PHASES)),
+    "probe": _choice(probes.NAMES),
+    "evidence": _choice(EVIDENCE),
+    "checked": _date,
+    **dict.fromkeys(("still_reported", "intermittent"), _flag),
+    **dict.fromkeys(("chips", "related", "sources"), _many(_text)),
+    **dict.fromkeys(("symptom", "advice", "fix_note", "condition", "trigger", "reported", "affects"), _text),
+}

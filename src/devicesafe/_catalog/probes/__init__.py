@@ -1,0 +1,25 @@
+"""Probes: small, deterministic triggers of the catalogue's faults.
+
+A probe takes a device and returns what it saw if the fault is there, and None if it is not. Its name is its rule's
+id; the function's has `_` for `-`. It draws from no global random stream, and leaves no setting changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from devicesafe._catalog.probes import attention, compiled, layers, metrics, tensors, training
+from devicesafe._catalog.probes._tools import REGISTRY, CannotRun
+
+__all__ = ["NAMES", "SLOW", "THREAD_NAME", "CannotRun", "get"]
+
+_MODULES = (attention, compiled, layers, metrics, tensors, training)  # importing them fills the registry
+NAMES = tuple(sorted(REGISTRY))
+SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "tm-")))  # they take many seconds
+THREAD_NAME = "devicesafe-probe"  # repairs stand aside in a thread of this name
+
+
+def get(name: str) -> Callable[[torch.device], str | None]:
+    return REGISTRY[name]

@@ -1,0 +1,1 @@
+"""The commands of `devicesafe`, one in each module."""

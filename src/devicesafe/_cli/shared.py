@@ -1,0 +1,24 @@
+"""What the commands have in common."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from devicesafe._config import Config
+from devicesafe._reports import text
+from devicesafe._reports.data import Report
+
+
+def add_catalog_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--catalog", action="append", metavar="FILE", help="a rule file of your own; may be repeated")
+
+
+def config(args: argparse.Namespace) -> Config:
+    return Config(catalog=args.catalog, ignore=getattr(args, "ignore", None))
+
+
+def show(report: Report, args: argparse.Namespace) -> int:
+    print(json.dumps(report.to_dict(), indent=2) if args.json else text.render(report, sys.stdout))
+    return 1 if report.faults else 0

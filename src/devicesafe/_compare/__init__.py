@@ -1,0 +1,1 @@
+"""Comparing a whole model with its float64 copy."""

@@ -1,0 +1,1 @@
+"""Protecting an unchanged script, for `devicesafe run`."""

@@ -1,0 +1,1 @@
+"""Keeping metrics right: precision, placement, checks and the CPU fallback."""

@@ -1,0 +1,177 @@
+"""Gathering a metric's states from ranks that differ: in device, dtype, shape, or in having data at all.
+
+torchmetrics makes one collective for each tensor that a rank holds, and trusts the ranks to hold alike ones. Here the
+ranks first exchange what they hold, so that the collectives depend on nothing that only one of them knows. The
+metric's own `_sync_dist` then combines what was gathered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from devicesafe import _compat, _events, _trees
+from devicesafe._compat import metrics as tm
+from devicesafe._compat.metrics import Metric
+from devicesafe._dispatch.mode import current
+from devicesafe._errors import DeviceSafeError
+from devicesafe._metrics import precision, states
+from devicesafe._metrics.guard import ATTRIBUTE, Guard
+from devicesafe._placement import CPU, fits, move
+
+Gather = Callable[..., Any]
+Layout = list[tuple[str, list[int]]]  # the dtype and shape of each tensor in one rank's state
+
+
+def sync(metric: Metric, combine: Callable[[Gather], None], gather: Gather | None, group: Any) -> None:
+    """Stand in for `_sync_dist`. `combine` is the class's own, and `gather` the `dist_sync_fn`."""
+    guard: Guard = vars(metric)[ATTRIBUTE]
+    gather, group = gather or tm.gather_all_tensors, group or metric.process_group
+    home = guard.lent_from or tm.home(metric)
+    with current.watch.suspended() if current.watch else contextlib.nullcontext(), current.standing_aside():
+        if gather is not tm.gather_all_tensors or not _compat.is_distributed() or not tm.reductions(metric):
+            # The user's own function gets what it would get without devicesafe, if the device can hold that.
+            has_left = guard.lent_from is not None or home.type in guard.parked
+            return combine(_by_way_of(home, gather) if has_left else gather)
+        wire = _wire(group, home)
+        here = CPU if home.type in guard.parked else tm.home(metric)
+        answers, other = _exchange(metric, guard.path, group, wire, here), _by_way_of(wire, gather)
+        combine(lambda tensor, group=None: answers[id(tensor)][1] if id(tensor) in answers else other(tensor, group))
+    if not guard.in_forward:
+        _events.log_other_ranks()
+    return None
+
+
+def _wire(group: Any, home: torch.device) -> torch.device:
+    """The device on which tensors travel. Its type depends on the group alone, so every rank uses one backend."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return CPU
+    return home if home.type == kinds[0] else torch.device(kinds[0])  # NCCL takes no CPU tensors
+
+
+def _by_way_of(wire: torch.device, gather: Gather) -> Gather:
+    def routed(tensor: Tensor, group: Any = None) -> Any:
+        gathered = gather(move(tensor, wire) if fits(tensor.dtype, wire) else tensor, group=group)
+        return _trees.map_tensors(gathered, lambda each: move(each, tensor.device))
+
+    return routed
+
+
+def _exchange(
+    metric: Metric, path: str, group: Any, wire: torch.device, here: torch.device
+) -> dict[int, tuple[Tensor, list[Tensor]]]:
+    """Gather the states. Returns what `dist_sync_fn` must answer for each tensor that is now in them, by its id."""
+    reductions = tm.reductions(metric)
+    held = {name: _tensors(getattr(metric, name), reduce) for name, reduce in reductions.items()}
+    is_idle = tm.dim_zero_mean in reductions.values() and _is_idle(metric)
+    mine = {"idle": is_idle, "states": {name: _layout(tensors) for name, tensors in held.items()}}
+    ranks = _gather_json(mine, group, wire)
+    if any(list(rank["states"]) != list(held) for rank in ranks):
+        found = "; ".join(f"rank {number}: {', '.join(rank['states'])}" for number, rank in enumerate(ranks))
+        raise DeviceSafeError(
+            f"{path}: the ranks are syncing metrics with different states ({found}). "
+            "Call compute on the same metrics, in the same order, on every rank."
+        )
+    answers: dict[int, tuple[Tensor, list[Tensor]]] = {}
+    for name, tensors in held.items():
+        layouts, state, reduce = [rank["states"][name] for rank in ranks], getattr(metric, name), reductions[name]
+        if tensors is None or None in layouts or not any(layouts):
+            continue  # no tensors, or more than tensors: torchmetrics' own way
+        where = tensors[0].device if tensors else here
+        parts = _gather(tensors, layouts, group, wire, where)
+        if reduce is tm.dim_zero_mean and not all(rank["idle"] for rank in ranks):
+            parts = [part for part, rank in zip(parts, ranks, strict=True) if not rank["idle"]]
+        answer = _alike(parts, isinstance(state, list), reduce)
+        # Aliases, so that each has an id of its own. The first answers for all.
+        aliases = [tensor.detach() for tensor in tensors] or [torch.empty(0, device=where)]
+        answers |= {id(alias): (alias, [] if index else answer) for index, alias in enumerate(aliases)}
+        is_ragged = reduce is tm.dim_zero_cat and len({tensor.shape for tensor in answer}) > 1
+        setattr(metric, name, aliases if isinstance(state, list) or is_ragged else aliases[0])
+    return answers
+
+
+def _tensors(state: Any, reduce: Any) -> list[Tensor] | None:
+    items = state if isinstance(state, list) else [state]
+    if not all(isinstance(item, Tensor) and item.layout == torch.strided for item in items):
+        return None
+    return [tm.dim_zero_cat(items)] if reduce is tm.dim_zero_cat and len(items) > 1 else items
+
+
+def _layout(tensors: list[Tensor] | None) -> Layout | None:
+    return None if tensors is None else [(precision.name(t.dtype), list(t.shape)) for t in tensors]
+
+
+def _is_idle(metric: Metric) -> bool:
+    """Whether this rank has had no data. A state that was loaded or merged counts as data."""
+
+    def is_default(state: Any, default: Any) -> bool:
+        if not isinstance(default, Tensor) or not isinstance(state, Tensor):
+            return not len(state)
+        return state.shape == default.shape and bool((state.cpu() == default.cpu()).all())
+
+    return not tm.update_count(metric) and all(map(is_default, states.values(metric), tm.defaults(metric).values()))
+
+
+def _gather_json(value: Any, group: Any, wire: torch.device) -> list[Any]:
+    text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    sizes = [torch.zeros(1, dtype=torch.int64, device=wire) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(sizes, torch.full_like(sizes[0], len(text)), group)
+    layouts = [[("uint8", [size])] for size in torch.cat(sizes).tolist()]
+    return [json.loads(bytes(part.tolist())) for (part,) in _gather([text], layouts, group, wire, CPU)]
+
+
+def _gather(
+    tensors: list[Tensor], layouts: list[Layout], group: Any, wire: torch.device, where: torch.device
+) -> list[list[Tensor]]:
+    """Each rank's tensors, from one collective. They travel as bytes, which every backend and device can hold."""
+    sizes = [[math.prod(shape) * getattr(torch, dtype).itemsize for dtype, shape in layout] for layout in layouts]
+    me, longest = dist.get_rank(group), max(1, *map(sum, sizes))
+    sent = torch.zeros(longest, dtype=torch.uint8, device=wire)
+    for slot, tensor in zip(_cut(sent, sizes[me]), tensors, strict=True):
+        if tensor.numel():
+            flat = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+            slot.copy_(move(flat.view(-1).view(torch.uint8), wire))
+    received = [torch.empty_like(sent) for _ in layouts]
+    dist.all_gather(received, sent, group)
+
+    def unpack(data: Tensor, name: str, shape: list[int]) -> Tensor:
+        dtype = getattr(torch, name)
+        device = where if fits(dtype, where) else CPU
+        if not data.numel():
+            return torch.empty(shape, dtype=dtype, device=device)
+        return data.to(device, copy=True).view(dtype).view(shape)
+
+    return [
+        tensors  # its own keep their gradients
+        if rank == me
+        else [unpack(data, *kind) for data, kind in zip(_cut(received[rank], sizes[rank]), layout, strict=True)]
+        for rank, layout in enumerate(layouts)
+    ]
+
+
+def _cut(data: Tensor, sizes: list[int]) -> list[Tensor]:
+    return [data[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def _alike(parts: list[list[Tensor]], is_list: bool, reduce: Any) -> list[Tensor]:
+    """The ranks' tensors in torchmetrics' order, and alike enough for it to stack or concatenate."""
+    tensors = [tensor for row in itertools.zip_longest(*parts) for tensor in row if tensor is not None]
+    if is_list and reduce is None:  # its items may be of any kind
+        return tensors
+    if reduce is tm.dim_zero_cat:
+        tensors = [tensor for tensor in tensors if tensor.numel()] or tensors
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    device = CPU if any(tensor.is_cpu for tensor in tensors) else tensors[0].device
+    tensors = [move(tensor, device, dtype) for tensor in tensors]
+    # A state may start as a scalar, and take its shape from the first batch.
+    return tensors if is_list or reduce is tm.dim_zero_cat else list(torch.broadcast_tensors(*tensors))

@@ -1,0 +1,55 @@
+"""Noticing that true 16-bit precision rounds a batch's targets before any step, or any metric, sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicesafe import _trees
+from devicesafe._context import Scope
+from devicesafe._metrics import precision
+
+LIMIT = 0.1  # of a column's spread; ordinary data loses about 0.002 to bfloat16
+_EVERY = 16  # batches, after the first 16
+_COLUMNS = 16  # a tensor with more values in a row is sampled as one column
+
+
+class Rounding:
+    """Sums over a sample of a stage's batches, for each floating tensor of a batch that is still on the CPU."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self.dtype: torch.dtype | None = None
+        self.sums: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def note(self, before: Any, after: Any) -> None:
+        self.batches += 1
+        if after is before or (self.batches > _EVERY and self.batches % _EVERY):
+            return
+        for index, (old, new) in enumerate(zip(_trees.tensors(before)[:16], _trees.tensors(after), strict=False)):
+            is_narrowed = old.is_floating_point() and new.element_size() == 2 < old.element_size()
+            if is_narrowed and old.is_cpu and old.layout == torch.strided and old.numel() and old.shape == new.shape:
+                self.dtype = new.dtype
+                columns = old.shape[1] if old.dim() == 2 and old.shape[1] <= _COLUMNS else 1
+                rows = slice(None, None, 1 + old.numel() // 4096)
+                exact, rounded = (t.detach().reshape(-1, columns)[rows].double() for t in (old, new))
+                origin, sums = self.sums.get((index, columns), (exact[0], torch.zeros((), dtype=torch.float64)))
+                terms = torch.stack(
+                    [torch.ones_like(exact), exact - origin, (exact - origin) ** 2, (rounded - exact) ** 2]
+                )
+                self.sums[index, columns] = origin, sums + terms.where(exact.isfinite(), 0).sum(1)
+
+    def report(self, scope: Scope) -> None:
+        for (index, _), (origin, (count, total, squares, errors)) in self.sums.items():
+            variance = squares / count - (total / count) ** 2
+            share = (errors / count / variance).where((variance > 0) & (count >= 8), 0).sqrt()
+            if share.max() > LIMIT:
+                near = float((origin + total / count)[share.argmax()])
+                message = (
+                    f"Tensor {index} of the batch holds values near {near:.5g}, and the cast to "
+                    f"{precision.name(self.dtype)} moves them by {float(share.max()):.0%} of their spread before the "
+                    "step sees them. Losses and metrics on them are off. Use precision='bf16-mixed', or rescale them."
+                )
+                scope.emit("precision", f"batch[{index}]", "cpu", message)

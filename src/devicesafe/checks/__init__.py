@@ -1,1 +1,0 @@
-"""Checks that users ask for, and their reports."""

@@ -1,0 +1,40 @@
+"""The `devicesafe` command. It exits with 0 if all is clean, 1 on findings, and 2 on bad usage or input."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from devicesafe import __version__
+from devicesafe._cli import doctor, explain, report, run
+from devicesafe._errors import DeviceSafeError, plain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("devicesafe", description="Find and repair what PyTorch gets wrong on a device.")
+    parser.add_argument("--version", action="version", version=f"devicesafe {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (doctor, explain, run, report):
+        name, summary = command.__name__.rpartition(".")[2], str(command.__doc__).splitlines()[0]
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        command.add_arguments(subparser)
+        if command is not run:  # whose output and exit status are the script's
+            subparser.add_argument("--json", action="store_true", help="print JSON")
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except DeviceSafeError as error:
+        print(f"devicesafe: error: {plain(error)}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130

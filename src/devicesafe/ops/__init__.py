@@ -1,1 +1,0 @@
-"""The one place that intercepts ops: matching, references, the verdict and repairs."""
