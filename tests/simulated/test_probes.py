@@ -152,6 +152,23 @@ def test_a_probe_tells_its_fault_from_health_and_leaves_random_streams_alone(nam
     assert streams == (torch.get_rng_state().tolist(), torch.mps.get_rng_state().tolist())
 
 
+@pytest.mark.parametrize(
+    ("name", "op", "message", "expected"),
+    [
+        ("mps-batchnorm-channels-last-backward", "native_batch_norm_backward", "view size is not compatible", "fired"),
+        ("mps-batchnorm-channels-last-backward", "native_batch_norm_backward", "out of memory", "skipped"),
+        ("mps-copy-to-cpu-float64", "_to_copy", "Undefined type Double", "clean"),
+        ("mps-copy-to-cpu-float64", "_to_copy", "out of memory", "skipped"),
+    ],
+)
+def test_a_probe_knows_the_errors_that_upstream_raises(name, op, message, expected):
+    def kernel(real, *args, **kwargs):
+        raise RuntimeError(message)
+
+    with testing.inject(op, kernel):
+        assert result(name) == expected
+
+
 def test_the_float64_probe():
     assert (result("mps-no-float64", CPU), result("mps-no-float64", MPS)) == ("clean", "fired")
 

@@ -73,8 +73,8 @@ def cuda_efficient_sdpa_noncontiguous(device: Device) -> str | None:
         return _attend(q, kv[..., :128].expand(-1, 16, -1, -1), kv[..., 128:].expand(-1, 16, -1, -1), mask)
 
     with _efficient_only(device):
-        inputs = noise(1, 16, 8, 128), noise(1, 1, 16, 256), _causal(8, 16)
-        return against_cpu("masked attention on a strided key and value", device, run, *inputs)
+        inputs = noise(3, 16, 1, 128), noise(3, 1, 14, 256), noise(3, 1, 1, 14)
+        return against_cpu("masked attention of one query row on a shared key", device, run, *inputs)
 
 
 @probe

@@ -111,7 +111,12 @@ def mps_batchnorm_channels_last_backward(device: Device) -> str | None:
         return F.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, bias, training=True)
 
     inputs = noise(4, 8, 8, 3), noise(3), noise(3, seed=1)
-    return against_cpu("a channels-last batch norm's gradient", device, gradients(norm), *inputs)
+    try:
+        return against_cpu("a channels-last batch norm's gradient", device, gradients(norm), *inputs)
+    except RuntimeError as error:
+        if "view size is not compatible" not in str(error):
+            raise
+        return "a channels-last batch norm's backward pass raises"
 
 
 @probe

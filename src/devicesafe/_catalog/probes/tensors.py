@@ -73,6 +73,10 @@ def mps_copy_to_cpu_float64(device: Device) -> str | None:
         found = noise(8).to(device).to("cpu", torch.float64)
     except TypeError:  # refusing is not the fault
         return None
+    except RuntimeError as error:
+        if "Undefined type" not in str(error):  # how 2.15 refuses
+            raise
+        return None
     return mismatch("a tensor moved and widened in one call", found, noise(8))
 
 
@@ -96,7 +100,8 @@ def mps_cumsum_int(device: Device) -> str | None:
 
 @probe
 def mps_argmax_x86(device: Device) -> str | None:
-    return against_cpu("argmax", device, lambda x: x.argmax(1), torch.tensor([[0.1, 0.9], [0.8, 0.2], [0.3, 0.7]]))
+    scores = torch.tensor([[0.1, 0.9], [0.8, 0.2], [0.3, 0.7]])
+    return against_cpu("argmax or argmin", device, lambda x: (x.argmax(1), x.argmin(1)), scores)
 
 
 @probe
@@ -108,7 +113,7 @@ def mps_int64_minmax(device: Device) -> str | None:
 @probe
 def mps_sort_noncontiguous(device: Device) -> str | None:
     def run(x: Tensor) -> tuple[Tensor, ...]:
-        return (*x.t().sort(0), x.t().lgamma(), x.t().digamma())
+        return (*x.t().sort(0), x.t().lgamma(), x.t().digamma(), x.t().polygamma(1))
 
     return against_cpu("a sort of a transposed matrix", device, run, torch.tensor([[3.0, 1.5], [2.5, 4.0]]))
 
