@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import devicesafe
+from tests.leaks import leaks
 
 SIMULATED = Path(__file__).parent / "simulated"
 STACKS = {
@@ -56,14 +57,14 @@ def cache_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch, cache_home):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("devicesafe._config.cache_dir", lambda: cache_home)
+    monkeypatch.setattr("devicesafe._config.sources.cache_dir", lambda: cache_home)
     for name in ("lightning", "lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     devicesafe.events(clear=True)
     torch.manual_seed(0)
     yield
     assert torch.get_default_dtype() == torch.float32
-    assert not devicesafe._events.listeners
+    assert leaks() == []
 
 
 @pytest.fixture

@@ -14,6 +14,9 @@ class Reporting(Scorer):
         super().__init__(MeanMetric)
         self.auroc, self.overflowing = BinaryAUROC(), LogCoshError(sync_on_compute=False)
 
+    def on_train_start(self):
+        assert not self.fitted.weight.is_shared() or "--callback" not in sys.argv  # both ranks would add to it
+
     def on_train_batch_end(self, outputs, batch, index):
         if self.global_rank == 1 and index == 0:
             self.auroc.update(torch.tensor([0.1, 0.4, 0.35, 0.8]), torch.tensor([0, 0, 1, 1]))

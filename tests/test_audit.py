@@ -3,6 +3,8 @@
 import contextlib
 import json
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -55,11 +57,11 @@ def test_a_healthy_step_is_ok_and_unchanged(options):
 
 @pytest.mark.once
 def test_ops_that_are_checked_in_part_raise_no_false_alarm(monkeypatch):
-    monkeypatch.setattr(slices, "MAX_BYTES", 60_000)
+    monkeypatch.setattr(slices, "MAX_PART_BYTES", 60_000)
     with audit() as report:
         train(foreach=True)
     assert report.ok and not report.unconfirmed and report.details["coverage"]["distinct_in_part"] > 20, str(report)
-    assert all("too large" in line or "zeros" in line or "too few" in line for line in report.unchecked), str(report)
+    assert all(re.search("too large|zeros|too few|rounding error", line) for line in report.unchecked), str(report)
 
 
 @only_2_13
@@ -118,7 +120,7 @@ def test_a_compiled_function_stays_compiled_and_is_reported_unchecked():
     with audit() as report:
         model(torch.randn(3, 2))
     model(torch.randn(3, 2))
-    assert runs == [1] and any("Compiled code" in line for line in report.unchecked)
+    assert runs == [1, 1] and any("Compiled code" in line for line in report.unchecked)
 
 
 def test_a_wrapped_metric_inside_an_audit():

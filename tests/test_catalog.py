@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 
-from devicesafe import _compat
-from devicesafe._catalog import advisor, loader, probes, probing
+from devicesafe._catalog import index, loader, probes, probing
 from devicesafe._catalog.host import Host
-from devicesafe._catalog.probing import Outcome
-from devicesafe._catalog.rules import Standing
+from devicesafe._catalog.probing import ProbeResult
+from devicesafe._catalog.rules import RuleStatus
+from devicesafe._compat import dispatcher
 from tests.helpers import ROOT
 
 RULES = {rule.id: rule for rule in loader.builtin_rules()}
@@ -32,48 +32,48 @@ def test_each_entry_is_whole(rule):
     if rule.fix == "inferred":
         assert "inferred" in rule.describe_fix() and not rule.describe_fix().startswith("Fixed")
     if rule.fix == "verified" and rule.fixed_in:
-        assert rule.standing(Host(rule.device, rule.fixed_in)) is Standing.ABSENT
-    names = {op: {a.name for o in _compat.overloads(op) for a in _compat.schema(o).arguments} for op in rule.ops}
+        assert rule.status(Host(rule.device, rule.fixed_in)) is RuleStatus.ABSENT
+    names = {op: {a.name for o in dispatcher.overloads(op) for a in dispatcher.schema(o).arguments} for op in rule.ops}
     assert all(names.values())
     for op, condition in rule.when.items():  # a name that one op lacks reads as None
         assert condition.names <= set().union(*names.values()) and (not condition.names or condition.names & names[op])
 
 
 @pytest.mark.parametrize(
-    ("rule", "host", "standing"),
+    ("rule", "host", "status"),
     [
-        ("mps-linear-1x1-grad", Host("mps", "2.2.2"), Standing.KNOWN),
-        ("mps-linear-1x1-grad", Host("mps", "2.3.0"), Standing.DATED),
-        ("mps-scalar-fill-macos-14-4", Host("mps", "2.2.2", macos="14.3"), Standing.ABSENT),
-        ("mps-scalar-fill-macos-14-4", Host("mps", "2.1.2", macos="14.4"), Standing.ABSENT),
-        ("mps-half-cast", Host("mps", "2.13.0"), Standing.DATED),
-        ("mps-half-cast", Host("mps", "1.13.0"), Standing.DATED),
-        ("mps-pad-large-1d", Host("mps", "2.13.0"), Standing.SUSPECTED),
-        ("mps-mm-stride0", Host("mps", "2.11.0", macos="26.4"), Standing.ABSENT),
-        ("mps-mm-stride0", Host("mps", "2.11.0", macos="27.0"), Standing.KNOWN),
-        ("mps-matmul-large-k", Host("mps", "2.10.0", chip="Apple M3"), Standing.ABSENT),
-        ("mps-pad-rank5", Host("mps", "2.15.0.dev20260901"), Standing.SUSPECTED),
-        ("cuda-efficient-sdpa-noncontiguous", Host("cuda", "2.1.1"), Standing.ABSENT),
-        ("cuda-efficient-sdpa-noncontiguous", Host("cuda", "2.1.2+cu121"), Standing.KNOWN),
-        ("cuda-efficient-sdpa-noncontiguous", Host("rocm", "2.1.2"), Standing.ABSENT),
+        ("mps-linear-1x1-grad", Host("mps", "2.2.2"), RuleStatus.KNOWN),
+        ("mps-linear-1x1-grad", Host("mps", "2.3.0"), RuleStatus.DATED),
+        ("mps-scalar-fill-macos-14-4", Host("mps", "2.2.2", macos="14.3"), RuleStatus.ABSENT),
+        ("mps-scalar-fill-macos-14-4", Host("mps", "2.1.2", macos="14.4"), RuleStatus.ABSENT),
+        ("mps-half-cast", Host("mps", "2.13.0"), RuleStatus.DATED),
+        ("mps-half-cast", Host("mps", "1.13.0"), RuleStatus.DATED),
+        ("mps-pad-large-1d", Host("mps", "2.13.0"), RuleStatus.SUSPECTED),
+        ("mps-mm-stride0", Host("mps", "2.11.0", macos="26.4"), RuleStatus.ABSENT),
+        ("mps-mm-stride0", Host("mps", "2.11.0", macos="27.0"), RuleStatus.KNOWN),
+        ("mps-matmul-large-k", Host("mps", "2.10.0", chip="Apple M3"), RuleStatus.ABSENT),
+        ("mps-pad-rank5", Host("mps", "2.15.0.dev20260901"), RuleStatus.SUSPECTED),
+        ("cuda-efficient-sdpa-noncontiguous", Host("cuda", "2.1.1"), RuleStatus.ABSENT),
+        ("cuda-efficient-sdpa-noncontiguous", Host("cuda", "2.1.2+cu121"), RuleStatus.KNOWN),
+        ("cuda-efficient-sdpa-noncontiguous", Host("rocm", "2.1.2"), RuleStatus.ABSENT),
     ],
 )
-def test_version_ranges(rule, host, standing):
-    assert RULES[rule].standing(host) is standing
+def test_version_ranges(rule, host, status):
+    assert RULES[rule].status(host) is status
 
 
 @pytest.mark.parametrize(
     ("rule", "by_version", "result", "settled"),
     [
-        ("mps-pad-large-1d", Standing.KNOWN, "clean", Standing.ABSENT),
-        ("mps-pad-large-1d", Standing.ABSENT, "fired", Standing.SHOWN),
-        ("mps-pad-large-1d", Standing.KNOWN, "skipped", Standing.KNOWN),
-        ("mps-pad-large-1d", Standing.ABSENT, "crashed", Standing.SUSPECTED),
-        ("mps-unique-large", Standing.KNOWN, "clean", Standing.KNOWN),
+        ("mps-pad-large-1d", RuleStatus.KNOWN, "clean", RuleStatus.ABSENT),
+        ("mps-pad-large-1d", RuleStatus.ABSENT, "fired", RuleStatus.SHOWN),
+        ("mps-pad-large-1d", RuleStatus.KNOWN, "skipped", RuleStatus.KNOWN),
+        ("mps-pad-large-1d", RuleStatus.ABSENT, "crashed", RuleStatus.SUSPECTED),
+        ("mps-unique-large", RuleStatus.KNOWN, "clean", RuleStatus.KNOWN),
     ],
 )
 def test_a_probe_overrules_the_ranges_unless_the_fault_is_intermittent(rule, by_version, result, settled):
-    assert advisor.settle(RULES[rule], by_version, Outcome(result)) is settled
+    assert index.resolve_status(RULES[rule], by_version, ProbeResult(result)) is settled
 
 
 @pytest.mark.once
@@ -87,7 +87,7 @@ def test_the_manuals_page_is_up_to_date():
 def children(monkeypatch, tmp_path):
     """An empty cache, and the list of probes that each child process was asked for."""
     asked, stock = [], probing.child_command
-    monkeypatch.setattr("devicesafe._config.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr("devicesafe._config.sources.cache_dir", lambda: tmp_path)
     monkeypatch.setattr(
         probing, "child_command", lambda device, names: asked.append(list(names)) or stock(device, names)
     )
@@ -101,15 +101,15 @@ def children(monkeypatch, tmp_path):
 def test_results_are_cached_and_a_damaged_cache_is_rebuilt(children, damage):
     def ask():
         probing._known.clear()
-        return probing.outcomes(["mps-cumsum-int"], CPU)
+        return probing.results(["mps-cumsum-int"], CPU)
 
-    assert ask() == ask() == {"mps-cumsum-int": Outcome("clean")} and len(children) == 1
+    assert ask() == ask() == {"mps-cumsum-int": ProbeResult("clean")} and len(children) == 1
     path = probing.cache_path(CPU)
     path.write_text(damage(path.read_text()))
-    assert ask() == {"mps-cumsum-int": Outcome("clean")} and len(children) == 2
+    assert ask() == {"mps-cumsum-int": ProbeResult("clean")} and len(children) == 2
     assert "mps-cumsum-int" in json.loads(path.read_text())["probes"]
 
 
 def test_no_child_process_means_unchecked_not_clean(children, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/no/such/python")
-    assert probing.outcomes(["mps-cumsum-int"], CPU)["mps-cumsum-int"].result == "skipped"
+    assert probing.results(["mps-cumsum-int"], CPU)["mps-cumsum-int"].result == "skipped"

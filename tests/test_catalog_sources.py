@@ -199,7 +199,7 @@ def test_a_matmul_without_onednn(monkeypatch, op, left, length, fires):
 
 
 @pytest.mark.parametrize(
-    ("rule", "host", "standing"),
+    ("rule", "host", "status"),
     [
         ("cuda-conv3d-bf16", Host("cuda", "2.8.0", libraries=(("cudnn", "9.10.2"),)), "known"),
         ("cuda-conv3d-bf16", Host("cuda", "2.8.0", libraries=(("cudnn", "9.14.0"),)), "known"),
@@ -238,5 +238,5 @@ def test_a_matmul_without_onednn(monkeypatch, op, left, length, fires):
         ("mps-gradscaler-float64", Host("mps", "2.5.1"), "known"),
     ],
 )
-def test_hosts(rule, host, standing):
-    assert RULES[rule].standing(host).value == standing
+def test_hosts(rule, host, status):
+    assert RULES[rule].status(host).value == status

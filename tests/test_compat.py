@@ -1,32 +1,71 @@
 """Each private API that the library leans on, so that a move shows here first."""
 
+import importlib.util
+
 import pytest
 import torch
+from torchmetrics import MeanMetric
 
-from devicesafe import _compat
-from devicesafe._compat import tf32
+import devicesafe
+from devicesafe._compat import arithmetic, dispatcher, inventory, modules, workarounds
+from devicesafe._compat.inventory import Feature
 from devicesafe._dispatch.mode import OpMode
-from devicesafe._metrics import precision
-from tests.helpers import aten, python
+from devicesafe.lightning import DeviceSafe
+from tests.helpers import Scorer, aten, events, loader, logged, python
+
+
+@pytest.mark.parametrize("feature", Feature)
+def test_every_private_api_is_there(feature):
+    is_there = {
+        Feature.COMPOSER: importlib.util.find_spec("composer"),
+        Feature.MUON: workarounds.HAS_MUON,
+        Feature.GRAD_SCALER: hasattr(torch.amp, "GradScaler"),
+    }
+    if not is_there.get(feature, True):
+        pytest.skip(f"this stack has no {feature.label}")
+    assert inventory.moved(feature) == []
+
+
+@pytest.mark.parametrize(
+    ("api", "subject"),
+    [
+        ("torch._C._dispatch_keyset_full_after", "ops"),
+        ("torch._subclasses.fake_tensor.FakeTensorMode.dispatch", "compiled code"),
+        ("torchmetrics.Metric._sync_dist", "metrics"),
+        ("torchmetrics.utilities.compute._safe_divide", "torchmetrics' own faults"),
+    ],
+)
+def test_an_api_that_has_moved_is_an_event_and_the_run_goes_on(monkeypatch, api, subject):
+    monkeypatch.delattr(api)
+    assert logged(Scorer(MeanMetric), loader(torch.full((4,), 2.0)), DeviceSafe(audit="always")) == 2
+    (event,) = [event for event in events("unchecked") if event.code == "api-moved"]
+    assert event.subject == subject and api in event.message
+
+
+def test_an_audit_without_its_apis_is_no_all_clear(monkeypatch):
+    monkeypatch.delattr("torch._C._dispatch_keyset_full_after")
+    with devicesafe.audit() as report:
+        torch.ones(2).exp()
+    assert not report.ok and "_dispatch_keyset_full_after" in report.unchecked[0]
 
 
 def test_autocast():
-    assert not _compat.autocast_is_on()
+    assert not arithmetic.is_autocast_enabled()
     with torch.autocast("cpu"):
-        assert _compat.autocast_is_on()
-        with _compat.no_autocast():
+        assert arithmetic.is_autocast_enabled()
+        with arithmetic.no_autocast():
             assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
 
 
 def test_versions_count_writes_in_inference_mode():
     with torch.inference_mode():
-        copy = _compat.with_version(torch.Tensor.double, torch.ones(1))
-        assert _compat.version_of(copy) < _compat.version_of(copy.add_(1))
+        copy = modules.with_version(torch.Tensor.double, torch.ones(1))
+        assert modules.version_of(copy) < modules.version_of(copy.add_(1))
 
 
 def test_ops():
-    assert aten.cumsum.out in _compat.overloads("aten::cumsum") and not _compat.overloads("aten::nothing")
-    assert _compat.is_composite(aten.pad.default, "cpu") and not _compat.is_composite(aten.mm.default, "cpu")
+    assert aten.cumsum.out in dispatcher.overloads("aten::cumsum") and not dispatcher.overloads("aten::nothing")
+    assert dispatcher.is_composite(aten.pad.default, "cpu") and not dispatcher.is_composite(aten.mm.default, "cpu")
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
@@ -39,17 +78,15 @@ def test_a_mode_sees_the_same_ops_in_inference_mode(grad_mode):
     seen = []
     with grad_mode():
         x = torch.ones(3)
-        with Names():
+        with Names().active():
             torch.nn.functional.pad(x, (0, 1)).argsort()
     assert seen == ["aten::constant_pad_nd", "aten::sort"]
 
 
 def test_cudnn_tf32_is_held_for_a_cuda_metric_and_put_back():
-    assert tf32.conv_mode("cuda") == "tf32"
-    undo, _ = precision.hold("cuda")
-    held = tf32.conv_mode("cuda"), torch.backends.cudnn.allow_tf32
-    for step in undo:
-        step()
+    assert arithmetic.conv_mode("cuda") == "tf32"
+    with arithmetic.exact_conv("cuda"):
+        held = arithmetic.conv_mode("cuda"), torch.backends.cudnn.allow_tf32
     assert held == (None, False) and torch.backends.cudnn.allow_tf32
 
 
@@ -57,12 +94,11 @@ def test_cudnn_tf32_is_held_for_a_cuda_metric_and_put_back():
 def test_the_newer_tf32_switches():
     script = """
 import torch
-from devicesafe._metrics import precision
+from devicesafe._compat import arithmetic
 read = lambda: (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
 torch.backends.fp32_precision = "tf32"
-undo, _ = precision.hold("cuda")
-assert "tf32" not in read(), read()
-[step() for step in undo]
+with arithmetic.exact_matmul("cuda"), arithmetic.exact_conv("cuda"):
+    assert "tf32" not in read(), read()
 assert read() == ("tf32", "tf32"), read()
 torch.backends.fp32_precision = "ieee"
 print(read())
@@ -76,10 +112,10 @@ import torch
 asked, queued = [], len(torch.cuda._queued_calls)
 for name in ("is_available", "device_count", "_lazy_init"):
     setattr(torch.cuda, name, lambda name=name: asked.append(name) or 0)
-from devicesafe._launch import process as _process
-_process.protect()
-before = "cuda" in _process._process._repairer.device_types
+from devicesafe._launch import process
+process.protect()
+before = "cuda" in process._this_process()._repairer.device_types
 [call() for call, _ in torch.cuda._queued_calls[queued:]]
-print(asked, before, "cuda" in _process._process._repairer.device_types)
+print(asked, before, "cuda" in process._this_process()._repairer.device_types)
 """
     assert python("-c", script).stdout.strip() == "[] False True"

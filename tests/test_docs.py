@@ -13,7 +13,9 @@ BLOCKS = {
     for page in PAGES[1:]
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
 }
-MODULES = "_config _events _api.guard _placement _api.audit _compare.compare lightning _api.wrap testing._assertion"
+MODULES = (
+    "_config _events.recording _placement lightning testing._assertion _api.audit _api.compare _api.guard _api.wrap"
+)
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from torchmetrics import SumMetric
 
 import devicesafe
-from devicesafe import _compat, guard
+from devicesafe import guard
 from devicesafe._catalog import probing
+from devicesafe._compat import dispatcher
 from devicesafe.lightning import DeviceSafe
 from tests.helpers import WARNINGS, Scorer, aten, events, loader, rule_file, trainer
 
@@ -112,10 +113,10 @@ def train(steps=3):
 def test_a_healthy_run_is_bit_identical_runs_no_probe_and_sheds_its_kernels(monkeypatch):
     monkeypatch.setattr(probing, "child_command", None)
     with guard():
-        assert _compat.has_kernel(aten.addmm.default, "BackendSelect")
+        assert dispatcher.has_kernel(aten.addmm.default, "BackendSelect")
         found = train(320)
         # On torch 2.2, any use of torch.compile switches optimizer hooks off, and with them the shedding.
-        assert not _compat.has_kernel(aten.addmm.default, "BackendSelect") or torch.__version__ < "2.3"
+        assert not dispatcher.has_kernel(aten.addmm.default, "BackendSelect") or torch.__version__ < "2.3"
     assert found == train(320) and not devicesafe.events()
 
 
@@ -131,15 +132,15 @@ def test_nothing_leaks_after_an_exception_and_guards_nest():
     with pytest.raises(KeyError), guard():
         with guard(on_fault="warn"):
             pass
-        assert _compat.has_kernel(aten.mm.default, "BackendSelect")
+        assert dispatcher.has_kernel(aten.mm.default, "BackendSelect")
         raise KeyError
-    assert not _compat.has_kernel(aten.mm.default, "BackendSelect")
+    assert not dispatcher.has_kernel(aten.mm.default, "BackendSelect")
 
 
 def test_switched_off(monkeypatch):
     monkeypatch.setenv("DEVICESAFE", "0")
     with guard():
-        assert not _compat.has_kernel(aten.mm.default, "BackendSelect")
+        assert not dispatcher.has_kernel(aten.mm.default, "BackendSelect")
 
 
 def test_a_rule_with_no_remedy_on_the_cpu_is_not_passed_off_as_repaired(tmp_path):

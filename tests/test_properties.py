@@ -70,7 +70,7 @@ def test_colocate_changes_tensors_and_nothing_else(tree, device, dtype):
     assert len({id(new) for old, new in zip(before, after, strict=True) if old is SHARED}) <= 1
 
 
-VALID = {name: st.sampled_from(choices) for name, choices in _config.CHOICES.items()} | {
+VALID = {name: st.sampled_from(choices) for name, option in _config.OPTIONS.items() if (choices := option.choices)} | {
     "audit_budget": st.floats(0, 1),
     "ignore": st.from_regex(r"[a-z][a-z._]{0,6}", fullmatch=True),
 }

@@ -16,7 +16,7 @@ def write(path, rank, *events):
     file = LogFile(str(path), rank)
     file.start()
     for event in events:
-        file.add(event)
+        file.entry_for(event).count += 1
     file.flush()
     return file.path
 

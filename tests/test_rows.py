@@ -61,7 +61,8 @@ CASES = {
 def test_pieces_give_float64s_value_and_count_as_one_update(batch, make, shape):
     inputs, metric = shape(*batch), wrap(make())
     right = sweep.in_float64(make, [inputs])
-    with Largest() as largest:
+    largest = Largest(sees_into_metrics=True)
+    with largest.active():
         value = metric(*inputs)
     assert 0 < largest.size <= chunking.PIECE and metric.update_count == 1
     assert max(sweep.error(sweep.flat(found), right) for found in (value, metric.compute())) < 1e-5

@@ -7,7 +7,7 @@ from devicesafe import DeviceSafeError
 from devicesafe._catalog import loader
 from devicesafe._catalog.conditions import Condition
 from devicesafe._catalog.host import Host
-from devicesafe._catalog.rules import Standing
+from devicesafe._catalog.rules import RuleStatus
 from tests.helpers import events, rule_file
 
 LEAST = 'device = "mps"\nops = ["cumsum"]'
@@ -20,8 +20,8 @@ def load(folder, body):
 def test_the_least_rule(tmp_path):
     rule = load(tmp_path, LEAST)
     assert (rule.id, rule.ops, rule.remedy) == ("ours", ("aten::cumsum",), "cpu")
-    assert rule.standing(Host("mps", "2.9.0")) is Standing.KNOWN
-    assert rule.standing(Host("cuda", "2.9.0")) is Standing.ABSENT
+    assert rule.status(Host("mps", "2.9.0")) is RuleStatus.KNOWN
+    assert rule.status(Host("cuda", "2.9.0")) is RuleStatus.ABSENT
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -53,7 +53,7 @@ def test_files_as_people_save_them(tmp_path, encoding, op):
     ],
 )
 def test_host_conditions(tmp_path, fields, host, applies):
-    assert load(tmp_path, f"{LEAST}\n{fields}").standing(host).proven is applies
+    assert load(tmp_path, f"{LEAST}\n{fields}").status(host).is_proven is applies
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ RECORDED = torch.load(ROOT / "tests/data/h100-calls.pt", weights_only=True)
 
 def verdict(op, args, result, **kwargs):
     call = Call(op, tuple(args), kwargs)
-    return judge.judge(call, judge.results(call, result))
+    return judge.judge(call, call.outputs(result))
 
 
 @pytest.mark.once

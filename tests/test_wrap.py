@@ -280,7 +280,7 @@ def test_a_metrics_compiled_network_stays_compiled():
     wrap(metric, audit="always")
     for _ in range(3):
         metric.update(torch.randn(4, 8))
-    assert len(runs) == 2
+    assert len(runs) == 3
 
 
 @pytest.mark.once

@@ -12,14 +12,16 @@ from devicesafe._api.guard import guard
 from devicesafe._api.wrap import wrap
 from devicesafe._config import Config
 from devicesafe._errors import DeviceSafeError, DeviceSafeWarning
-from devicesafe._events import Event, events
+from devicesafe._events import Event
+from devicesafe._events.recording import events
 from devicesafe._placement import colocate
 
 if TYPE_CHECKING:
     from devicesafe._api.audit import audit
+    from devicesafe._api.compare import compare
     from devicesafe._api.doctor import doctor
-    from devicesafe._compare.compare import compare
-    from devicesafe._reports.data import Finding, Report
+    from devicesafe._reports.data import Finding
+    from devicesafe._reports.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,16 +41,21 @@ __all__ = [
 ]
 _LAZY = {
     "audit": "_api.audit",
-    "compare": "_compare.compare",
+    "compare": "_api.compare",
     "doctor": "_api.doctor",
     "Finding": "_reports.data",
-    "Report": "_reports.data",
+    "Report": "_reports.report",
 }
+_SUBMODULES = ("composer", "lightning", "testing")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
-    if name in ("composer", "lightning", "testing"):
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

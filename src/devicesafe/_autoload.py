@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from devicesafe import _config
+from devicesafe._config import sources
 
 
-def lightning_callbacks() -> list[Any]:
-    if not _config.switch():
+def lightning_callbacks() -> list[object]:
+    if not sources.switch():
         return []
     from devicesafe.lightning import DeviceSafe
 
     callback = DeviceSafe()
-    callback.automatic = True
+    callback.automatic = True  # so that it gives way to one that the user made
     return [callback]

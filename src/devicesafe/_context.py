@@ -1,47 +1,134 @@
-"""What one `wrap`, callback or `guard` works with: its options, catalogue, budget and log file."""
+"""What one `wrap`, stage, `guard` or `audit` works with: its options, rules, budget and events."""
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+import functools
+import time
 import weakref
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from devicesafe._budget import Budget
-from devicesafe._catalog.advisor import Advisor
+from devicesafe import _config
+from devicesafe._catalog.conditions import ConditionError
+from devicesafe._catalog.index import RuleIndex
+from devicesafe._catalog.rules import Rule
+from devicesafe._compat import distributed, inventory
 from devicesafe._config import Config
-from devicesafe._events import Event, log_file, record
+from devicesafe._events import Code, Event, log_file, recording
+from devicesafe._warnings import warn
+
+HEAD_START = 6.0  # seconds that the first checks may take at once; the default share earns them in five minutes
 
 
-class Scope:
-    def __init__(self, config: Config) -> None:
+class Budget:
+    """The share of wall time that checks may take."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._started = time.perf_counter()
+        self._claimed: set[object] = set()
+        self.spent = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self.spent += seconds
+
+    def claim_first(self, key: object) -> bool:
+        """Return True the first time for each key. Such a first check is made whatever is left."""
+        is_first = key not in self._claimed
+        self._claimed.add(key)
+        return is_first
+
+    def left(self) -> float:
+        """Return the seconds that may be spent now."""
+        return max(HEAD_START - self.spent, self.earned())
+
+    def earned(self) -> float:
+        """Return the same, without the head start."""
+        return self._share * (time.perf_counter() - self._started) - self.spent
+
+
+class RunContext:
+    """Making one reads the rule files, and raises if one is broken. `rank` is for a trainer that knows it early."""
+
+    def __init__(self, config: Config, rank: int | None = None) -> None:
         self.config = config
-        self.advisor = Advisor(config)
+        self.rules = RuleIndex(config, self._report_broken_rule)
         self.budget = Budget(config.audit_budget)
-        self.rank: int | None = None  # where a trainer knows it better than torch.distributed
-        self.left_alone: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # ignored metrics
-        self.first_checks: set[tuple[str, str]] = set()
+        self.tally = recording.Tally()
+        self.ignored_metrics: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._rank = rank
 
-    def audits(self, device: torch.device) -> bool:
+    def should_audit(self, device: torch.device) -> bool:
         return self.config.audit == "always" or (self.config.audit == "auto" and device.type != "cpu")
 
     def ignores_path(self, path: str) -> bool:
-        """Whether `ignore` names this path, one above it, or its last parts. `*` is a wildcard."""
-        dotted = f".{path.replace('[', '.').replace(']', '')}."
-        patterns = (name.replace("[", ".").replace("]", "") for name in self.config.ignore)
-        return any(fnmatch.fnmatchcase(dotted, f"*.{pattern}.*") for pattern in patterns)
+        """Return whether `ignore` names this path, one above it, or its last parts. `*` is a wildcard."""
+        dotted = f".{_with_dots(path)}."
+        return any(fnmatch.fnmatchcase(dotted, f"*.{_with_dots(name)}.*") for name in self.config.ignore)
+
+    @functools.cached_property
+    def has_user_rules_for_cpu(self) -> bool:
+        return any(not rule.builtin and rule.device in ("cpu", "any") for rule in self.rules.rules)
+
+    @property
+    def rank(self) -> int:
+        return distributed.global_rank() if self._rank is None else self._rank
 
     def log_file(self) -> log_file.LogFile | None:
-        return log_file.log_file(self.config.log_file, self.rank) if self.config.log_file else None
+        path = _config.log_path(self.config)
+        return None if path is None else log_file.writer_for(path, self.rank)
+
+    def sinks(self) -> list[recording.Sink]:
+        file = self.log_file()
+        return [self.tally] if file is None else [self.tally, file]
 
     def emit(
-        self, kind: str, subject: str, device: object, message: str, op: str | None = None, rule: str | None = None
+        self, code: Code, subject: str, device: object, message: str, op: str | None = None, rule: str | None = None
     ) -> None:
-        record(Event(kind, subject, op, rule, str(device), message), self.log_file())
+        recording.record(Event.of(code, subject, device, message, op, rule), self.sinks())
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Count every event of this thread as this run's during the block, and bring the log up to date after it."""
+        if (file := self.log_file()) is not None:
+            file.start()
+        try:
+            with recording.listening(self.sinks()):
+                yield
+        finally:
+            log_file.flush_all()
+
+    def supports(self, feature: inventory.Feature) -> bool:
+        """Return whether the private APIs that a feature needs are there, and emit an event if they are not."""
+        moved = inventory.moved(feature)
+        if moved:
+            message = (
+                f"{feature.without_it} devicesafe needs {', '.join(moved)}, which this release no longer has. "
+                "Upgrade devicesafe, or go back to an earlier release of that library."
+            )
+            self.emit(Code.API_MOVED, feature.label, "any", message)
+        return not moved
+
+    @functools.cached_property
+    def can_watch_ops(self) -> bool:
+        return self.supports(inventory.Feature.OPS)
+
+    def _report_broken_rule(self, rule: Rule, device: torch.device, error: ConditionError) -> None:
+        message = (
+            f"The rule {rule.id} does NOT apply to a call for which its condition fails: {error}. Mend its `when`."
+        )
+        self.emit(Code.RULE_BROKEN, "rules", device, message, rule=rule.id)
+        warn(f"devicesafe: {message}")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Scope, (self.config,)
+        return RunContext, (self.config,)
 
-    def __deepcopy__(self, memo: object) -> Scope:
+    def __deepcopy__(self, memo: object) -> RunContext:
         return self
+
+
+def _with_dots(path: str) -> str:
+    return path.replace("[", ".").replace("]", "")

@@ -9,18 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicesafe import _config, _trees
+from devicesafe import _trees
+from devicesafe._compat import devices
+from devicesafe._config import sources
 from devicesafe._errors import InputError
-from devicesafe._events import Event, record
+from devicesafe._events import Code, Event
+from devicesafe._events.recording import record
 
 CPU = torch.device("cpu")
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
-
-def available_device_types() -> list[str]:
-    """The CPU, then this machine's accelerators."""
-    backends = {"xpu": getattr(torch, "xpu", None), "mps": torch.backends.mps, "cuda": torch.cuda}
-    return ["cpu", *(name for name, backend in backends.items() if backend is not None and backend.is_available())]
 
 
 def has_float64(device: torch.device) -> bool:
@@ -30,12 +27,12 @@ def has_float64(device: torch.device) -> bool:
 
 
 def fits(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether `device` can hold a tensor of `dtype`."""
+    """Return whether `device` can hold a tensor of `dtype`."""
     return dtype not in NARROWER or has_float64(device)
 
 
 def is_on(tensor: Tensor, device: torch.device) -> bool:
-    """Like `tensor.device == device`, but "mps" also stands for "mps:0", and "cuda" for the current one."""
+    """Return `tensor.device == device`, where "mps" also stands for "mps:0", and "cuda" for the current one."""
     where = tensor.device
     if where == device:
         return True
@@ -47,7 +44,7 @@ def is_on(tensor: Tensor, device: torch.device) -> bool:
 
 
 def move(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A blocking move and a cast, as two calls.
+    """Move and cast a tensor, in two blocking calls.
 
     One call that does both returns zeros when it leaves mps on torch 2.14.0
     (https://github.com/pytorch/pytorch/issues/197715).
@@ -59,28 +56,37 @@ def move(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     return tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
 
 
+def store(destination: Tensor, value: Tensor) -> None:
+    """Write `value` into `destination` in separate steps, since mps has had faults in copies that also cast."""
+    if destination.shape != value.shape:
+        destination.resize_(value.shape)
+    destination.copy_(move(value, destination.device, destination.dtype))
+
+
 def host_copy(tensor: Tensor) -> Tensor:
-    """A copy on the CPU that later writes to the tensor do not reach."""
+    """Make a copy on the CPU that later writes to the tensor do not reach."""
+    if tensor.device.type in devices.LAZY:
+        return devices.copy_of_lazy(tensor)
     return tensor.detach().to(CPU, copy=True)
 
 
-class Placer(_trees.Mapper):
+class DeviceMover(_trees.Mapper):
     """Moves trees to `device`, casts their floating tensors to `dtype`, and notes what that took."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         super().__init__(self._place)
         self.device, self.dtype = device, dtype
-        self.sources: set[torch.device] = set()
+        self.origins: set[torch.device] = set()
         self.narrowed = False
 
-    def other(self, node: Any) -> Any:
+    def other(self, node: Any) -> object:
         if not callable(getattr(type(node), "to", None)) or _trees.is_record(node):
             return super().other(node)
         # The object knows best how to move itself, but may do so in place: hand it a copy.
         held = _trees.tensors(_trees.attributes(node))
         if held and all(is_on(tensor, self.device) and self._cast(tensor) is tensor for tensor in held):
             return node
-        self.sources.update(tensor.device for tensor in held if not is_on(tensor, self.device))
+        self.origins.update(tensor.device for tensor in held if not is_on(tensor, self.device))
         clone = copy.copy(_trees.map_tensors(node, self._cast))
         for name, value in _trees.attributes(clone).items():
             if type(value) in (dict, list):
@@ -91,14 +97,14 @@ class Placer(_trees.Mapper):
     def report(self, subject: str) -> None:
         """Record the events for what has been done."""
         device = str(self.device)
-        if self.sources:
-            record(_moved(subject, frozenset(self.sources), self.device))
+        if self.origins:
+            record(_moved(subject, frozenset(self.origins), self.device))
         if self.narrowed:
             message = (
                 f"Narrowed float64 tensors to float32, because {device} has no float64; about 7 digits remain. "
                 "Make them float32 yourself, or keep work that needs float64 on the CPU."
             )
-            record(Event("precision", subject, None, f"{self.device.type}-no-float64", device, message))
+            record(Event.of(Code.FLOAT64_NARROWED, subject, device, message, rule=f"{self.device.type}-no-float64"))
 
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
         dtype = self.dtype if self.dtype is not None and tensor.is_floating_point() else tensor.dtype
@@ -113,7 +119,7 @@ class Placer(_trees.Mapper):
 
     def _place(self, tensor: Tensor) -> Tensor:
         if not is_on(tensor, self.device):
-            self.sources.add(tensor.device)
+            self.origins.add(tensor.device)
         return move(tensor, self.device, self._dtype_for(tensor))
 
 
@@ -131,19 +137,14 @@ def colocate(
 
     float64 bound for a device without it is narrowed to float32, with a `precision` event.
     """
-    if _config.switch() is False:
+    if sources.is_switched_off():
         return trees
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InputError(f"colocate: dtype={dtype!r} is not valid. Give a floating torch dtype, such as torch.float32.")
-    target = device if device is None or type(device) is torch.device else as_device(device, "colocate")
-    if dtype is None:
-        try:
-            return _colocate_plain(trees, target)
-        except _trees.Unusual:
-            pass
-    placer = Placer(target or _first_device(_trees.tensors(trees)), dtype)
-    placed = tuple(placer(tree) for tree in trees)
-    placer.report("colocate")
+    target = None if device is None else as_device(device, "colocate")
+    mover = DeviceMover(target or _first_device(_trees.tensors(trees)), dtype)
+    placed = tuple(mover(tree) for tree in trees)
+    mover.report("colocate")
     return placed
 
 
@@ -151,34 +152,13 @@ def _first_device(tensors: list[Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
 
 
-def _colocate_plain(trees: tuple[Any, ...], device: torch.device | None) -> tuple[Any, ...]:
-    """The common case: plain containers, and no cast. Nothing is moved before it is known to be that case."""
-    found = _trees.plain_tensors(trees)
-    device = device or _first_device(found)
-    sources, movers = set(), {}
-    for tensor in found:
-        place = tensor.device
-        if place in sources or (place != device and not is_on(tensor, device)):
-            sources.add(place)
-            movers[id(tensor)] = tensor
-    if not movers:
-        return trees
-    for tensor in found:
-        if tensor.dtype in NARROWER and not has_float64(device):
-            raise _trees.Unusual
-    for key, tensor in movers.items():
-        movers[key] = tensor.to(device)
-    record(_moved("colocate", frozenset(sources), device))
-    return _trees.replace_plain(trees, movers)
-
-
 @functools.lru_cache(maxsize=64)
-def _moved(subject: str, sources: frozenset[torch.device], device: torch.device) -> Event:
+def _moved(subject: str, origins: frozenset[torch.device], device: torch.device) -> Event:
     message = (
-        f"Moved tensors from {', '.join(sorted(map(str, sources)))} to {device}, so that all are on one device. "
+        f"Moved tensors from {', '.join(sorted(map(str, origins)))} to {device}, so that all are on one device. "
         "Make them there to save the copy."
     )
-    return Event("move", subject, None, None, str(device), message)
+    return Event.of(Code.TENSORS_MOVED, subject, device, message)
 
 
 def as_device(device: torch.device | str | int, caller: str) -> torch.device:

@@ -6,13 +6,13 @@ import shutil
 import sys
 import time
 
-from devicesafe._errors import plain
+from devicesafe._text import escape_controls
 
 _QUIET_SECONDS = 1.0  # a check that ends sooner shows nothing
 _LOG_SECONDS = 30.0  # between lines, where the stream is a log or a notebook
 
 
-class Progress:
+class ProgressLine:
     """Call it with what is being done now. On a terminal the line is redrawn, and wiped at the end."""
 
     def __init__(self, label: str) -> None:
@@ -25,7 +25,7 @@ class Progress:
         self.count += 1
         if time.monotonic() < self._next:
             return
-        line = plain(f"devicesafe: {self.label} ({self.count}): {what}")
+        line = escape_controls(f"devicesafe: {self.label} ({self.count}): {what}")
         if self._is_terminal:
             print(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
         else:
@@ -33,7 +33,7 @@ class Progress:
             self._next = time.monotonic() + _LOG_SECONDS
         self._is_drawn = self._is_terminal
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> ProgressLine:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,8 +1,8 @@
-"""The one reader of TOML files that people write."""
+"""Reading the files that people write or save again: TOML above all."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,27 +15,30 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MAX_BYTES = 1 << 20
+MAX_FILE_BYTES = 1 << 20
 
 
 def read_text(path: Path) -> str:
-    """The file's text, whatever byte-order mark and line ends it was saved with."""
+    """Return the file's text, whatever byte-order mark and line ends it was saved with."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: not a regular file.")
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    if len(data) > MAX_BYTES:
+    if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path}: too large; the size limit is 1 MiB. Split it into several files.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        return decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Turn UTF-8, UTF-16 or UTF-32 into text with plain line ends."""
+    return data.decode(json.detect_encoding(data), errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(text: str, source: object) -> dict[str, Any]:
@@ -48,7 +51,7 @@ def parse(text: str, source: object) -> dict[str, Any]:
 
 
 def fold_keys(table: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """The table with lower-case keys, and `_` for `-`."""
+    """Return the table with lower-case keys, and `_` for `-`."""
     folded: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")

@@ -1,4 +1,4 @@
-"""Global settings, changed for the length of a block."""
+"""Torch's global settings, changed for the length of a block."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ import torch
 @contextlib.contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     saved = torch.get_default_dtype()
+    if saved is dtype:  # putting it back could undo what another thread has set meanwhile
+        yield
+        return
     torch.set_default_dtype(dtype)
     try:
         yield
@@ -21,12 +24,14 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 @contextlib.contextmanager
 def kept_random_streams(device: torch.device) -> Iterator[None]:
     """Put the CPU's and the device's random streams back afterwards."""
-    module = getattr(torch, device.type) if device.type in ("cuda", "mps", "xpu") else None
+    module = None if device.type == "cpu" else getattr(torch, device.type, None)
     which = () if device.type == "mps" else (device,)
-    saved = torch.get_rng_state(), module and module.get_rng_state(*which)
+    cpu_state = torch.get_rng_state()
+    get_state = getattr(module, "get_rng_state", None)
+    device_state = None if get_state is None else get_state(*which)
     try:
         yield
     finally:
-        torch.set_rng_state(saved[0])
-        if module:
-            module.set_rng_state(saved[1], *which)
+        torch.set_rng_state(cpu_state)
+        if module is not None and device_state is not None:
+            module.set_rng_state(device_state, *which)

@@ -6,9 +6,10 @@ import collections
 import copy
 import dataclasses
 import enum
+import itertools
 import types
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +17,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from devicesafe._errors import InputError
 
+T = TypeVar("T")
+
 MAX_DEPTH = 100
 
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, range})
-_PLAIN = frozenset({dict, list, tuple})
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module, enum.Enum, str, bytes)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 
@@ -29,23 +31,23 @@ class Mapper:
 
     def __init__(self, fn: Callable[[Tensor], Tensor]) -> None:
         self._fn = fn
-        self._done: dict[int, tuple[Any, Any]] = {}  # holds each original, so that its id is not reused
+        self._done: dict[int, tuple[object, Any]] = {}  # holds each original, so that its id is not reused
         self._open: set[int] = set()
-        self._path: list[Any] = []
+        self.path: list[object] = []  # the keys that lead to the node in hand
 
-    def __call__(self, node: Any) -> Any:
+    def __call__(self, node: T) -> T:
         if type(node) in ATOMS:
             return node
         key = id(node)
         if key in self._done:
             return self._done[key][1]
         if isinstance(node, Tensor):
-            result = self._fn(node)
+            result: Any = self._fn(node)
         elif key in self._open:
             if not _is_container(node):
                 return node  # a reference back to an owner, which many objects keep
             raise InputError(f"The batch is cyclic: {self._where()} contains itself. Remove the cycle.")
-        elif len(self._path) >= MAX_DEPTH:
+        elif len(self.path) >= MAX_DEPTH:
             raise InputError(f"The batch is nested too deep, past {MAX_DEPTH} levels, at {self._where()}. Flatten it.")
         else:
             self._open.add(key)
@@ -54,7 +56,7 @@ class Mapper:
         self._done[key] = (node, result)
         return result
 
-    def other(self, node: Any) -> Any:
+    def other(self, node: Any) -> object:
         """Map an object that is no standard container, through its attributes."""
         changes = self._changes(attributes(node).items()) if is_record(node) or holds_tensors(node) else None
         if not changes:
@@ -64,7 +66,7 @@ class Mapper:
             object.__setattr__(clone, name, value)
         return clone
 
-    def _rebuild(self, node: Any) -> Any:
+    def _rebuild(self, node: object) -> object:
         if isinstance(node, Mapping):
             changes = self._changes(node.items())
             return _new_mapping(node, changes) if changes else node
@@ -75,68 +77,28 @@ class Mapper:
             return _new_collection(node, [changes.get(i, old) for i, old in enumerate(node)]) if changes else node
         return node if isinstance(node, _NOT_DATA) else self.other(node)
 
-    def _changes(self, items: Any) -> dict[Any, Any]:
+    def _changes(self, items: Iterable[tuple[T, object]]) -> dict[T, object]:
         changes = {}
         for key, old in items:
             if type(old) not in ATOMS:
-                self._path.append(key)
+                self.path.append(key)
                 new = self(old)
-                self._path.pop()
+                self.path.pop()
                 if new is not old:
                     changes[key] = new
         return changes
 
     def _where(self) -> str:
-        return "batch" + "".join(f"[{key!r}]" for key in self._path[:6]) + ("..." if len(self._path) > 6 else "")
+        return "batch" + "".join(f"[{key!r}]" for key in self.path[:6]) + ("..." if len(self.path) > 6 else "")
 
 
-class Unusual(Exception):
-    """A tree holds something that only a Mapper can deal with."""
-
-
-def plain_tensors(node: Any, found: list[Tensor] | None = None, depth: int = 8) -> list[Tensor]:
-    """The tensors in shallow dicts, lists and tuples, with repeats. It takes a fraction of a Mapper's time."""
-    found = [] if found is None else found
-    for item in node.values() if type(node) is dict else node:
-        kind = type(item)
-        if kind is Tensor:
-            found.append(item)
-        elif kind not in ATOMS:
-            if not depth or not (kind in _PLAIN or _is_plain_namedtuple(kind)):
-                raise Unusual
-            plain_tensors(item, found, depth - 1)
-    return found
-
-
-def replace_plain(node: Any, changes: dict[int, Any]) -> Any:
-    """A tree that `plain_tensors` takes, with `changes` made by id. Rebuilt containers are added to them."""
-    kind, built = type(node), None
-    for key, old in node.items() if kind is dict else enumerate(node):
-        if type(old) not in ATOMS:
-            new = changes.get(id(old))
-            if new is None:
-                new = old if type(old) is Tensor else replace_plain(old, changes)
-            if new is not old:
-                if built is None:
-                    built = node.copy() if kind is dict else list(node)
-                built[key] = new
-    if built is None:
-        return node
-    changes[id(node)] = built = built if kind is dict or kind is list else tuple.__new__(kind, built)
-    return built
-
-
-def _is_plain_namedtuple(kind: type) -> bool:
-    return kind.__base__ is tuple and "_fields" in kind.__dict__ and not kind.__dictoffset__
-
-
-def map_tensors(tree: Any, fn: Callable[[Tensor], Tensor]) -> Any:
-    """`tree` with `fn` applied to its tensors. The input is never changed, and comes back itself if nothing is."""
+def map_tensors(tree: T, fn: Callable[[Tensor], Tensor]) -> T:
+    """Apply `fn` to the tensors of `tree`. The input is never changed, and comes back itself if nothing is."""
     return Mapper(fn)(tree)
 
 
-def tensors(tree: Any) -> list[Tensor]:
-    """The distinct tensors of `tree`, in order."""
+def tensors(tree: object) -> list[Tensor]:
+    """Return the distinct tensors of `tree`, in order."""
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -147,12 +109,12 @@ def tensors(tree: Any) -> list[Tensor]:
     return found
 
 
-def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
-    """The distinct tensors of `tree` by their paths, such as `output.logits` and `output[0]`."""
+def named_tensors(tree: object, root: str) -> dict[str, Tensor]:
+    """Return the distinct tensors of `tree` by their paths, such as `output.logits` and `output[0]`."""
     found: dict[str, Tensor] = {}
 
     def collect(tensor: Tensor) -> Tensor:
-        steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in mapper._path)
+        steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in mapper.path)
         found[root + "".join(steps)] = tensor
         return tensor
 
@@ -161,8 +123,8 @@ def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
     return found
 
 
-def attributes(node: Any) -> dict[str, Any]:
-    """An object's instance attributes, slots included."""
+def attributes(node: object) -> dict[str, object]:
+    """Return an object's instance attributes, slots included."""
     found = dict(getattr(node, "__dict__", ()))
     for cls in type(node).__mro__:
         if "__slots__" in vars(cls):
@@ -172,30 +134,30 @@ def attributes(node: Any) -> dict[str, Any]:
     return found
 
 
-def holds_tensors(node: Any, depth: int = 4) -> bool:
-    """Whether an unknown object is part of the data, and not a tokenizer or a trainer that rides along."""
+def holds_tensors(node: object, depth: int = 4) -> bool:
+    """Return whether an unknown object is part of the data, and not a tokenizer or a trainer that rides along."""
     if isinstance(node, Tensor):
         return True
     if not depth or type(node) in ATOMS or isinstance(node, (*_NOT_DATA, torch.utils.data.Dataset)):
         return False
     if isinstance(node, Mapping):
-        values: Any = node.values()
+        values: Iterable[object] = node.values()
     else:
         values = node if isinstance(node, _COLLECTIONS) else attributes(node).values()
         if any(isinstance(value, torch.nn.Module) for value in values):
             return False
-    return any(holds_tensors(value, depth - 1) for value, _ in zip(values, range(64), strict=False))
+    return any(holds_tensors(value, depth - 1) for value in itertools.islice(values, 64))
 
 
-def is_record(node: Any) -> bool:
+def is_record(node: object) -> bool:
     return dataclasses.is_dataclass(node) or isinstance(node, (types.SimpleNamespace, collections.UserList))
 
 
-def _is_container(node: Any) -> bool:
+def _is_container(node: object) -> bool:
     return isinstance(node, (Mapping, *_COLLECTIONS)) or is_record(node)
 
 
-def _new_mapping(node: Any, changes: dict[Any, Any]) -> Any:
+def _new_mapping(node: Any, changes: Mapping[object, object]) -> object:
     if type(node) is dict:
         return {**node, **changes}
     if isinstance(node, MutableMapping):
@@ -220,7 +182,7 @@ def _independent_copy(node: Any) -> Any:
     return clone
 
 
-def _new_collection(node: Any, items: list[Any]) -> Any:
+def _new_collection(node: Any, items: list[object]) -> object:
     cls = type(node)
     if cls in (list, tuple, set, frozenset):
         return cls(items)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from devicesafe import __version__
 from devicesafe._cli import doctor, explain, report, run
-from devicesafe._errors import DeviceSafeError, plain
+from devicesafe._errors import DeviceSafeError
+from devicesafe._text import escape_controls
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except DeviceSafeError as error:
-        print(f"devicesafe: error: {plain(error)}", file=sys.stderr)
+        print(f"devicesafe: error: {escape_controls(error)}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

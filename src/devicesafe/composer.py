@@ -3,177 +3,185 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._compat import composer as _composer
-from devicesafe._compat.patching import patched
-from devicesafe._context import Scope
+from devicesafe import _patches
+from devicesafe._compat import composer as composer_compat
+from devicesafe._compat.composer import Callback, DeviceMPS, Event, Logger, State
+from devicesafe._compat.inventory import Feature
+from devicesafe._config import Config
+from devicesafe._context import RunContext
 from devicesafe._metrics import discovery, wrapping
-from devicesafe._metrics.guard import Guard, guard_of
-from devicesafe._placement import NARROWER, Placer
-from devicesafe._trainers.session import CallbackBase, Monitor
-from devicesafe._trainers.update_metric import Handover
+from devicesafe._metrics.runtime import runtime_of
+from devicesafe._placement import NARROWER, DeviceMover
+from devicesafe._trainers.callback import CallbackBase, other_callbacks
+from devicesafe._trainers.session import StageSession
+from devicesafe._trainers.update_metric import UpdateMetricAdapter
+from devicesafe._warnings import warn
 
 __all__ = ["DeviceSafe"]
 
 _STARTS = ("init", "fit_start", "eval_start", "predict_start")
 
 
-class DeviceSafe(CallbackBase, _composer.Callback):
+class DeviceSafe(CallbackBase, Callback):
     """Keeps every metric of a run right, on any device and at any precision, and logs what that took.
 
     Pass it as `Trainer(..., callbacks=[DeviceSafe()])`, with a `devicesafe.Config` or its options as keywords. On mps,
     evaluation's outputs stay on the device for as long as the metrics are sound there.
     """
 
-    _run: _Run | None = None
+    _run: _TrainerRun | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_run": None}
 
-    def run_event(self, event: Any, state: Any, logger: Any) -> None:
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if event.value == "init":
             self._run = None
-        if self._run is None and event.value in _STARTS and self._leads(state.callbacks):
-            self._run = _Run(Scope(self.config), state)
+        if self._run is None and event.value in _STARTS and self._should_start(state.callbacks):
+            if RunContext(self.config).supports(Feature.COMPOSER):
+                self._run = _TrainerRun(self.config, state)
+            else:
+                warn("devicesafe protects nothing with this release of Composer. See devicesafe.events().")
         if self._run is not None and (handler := getattr(self._run, f"on_{event.value}", None)):
             handler(state, logger)
         super().run_event(event, state, logger)
 
-    def close(self, state: Any, logger: Any) -> None:
+    def close(self, state: State, logger: Logger) -> None:
         if self._run is not None:
-            self._run.abandon()
+            self._run.finish_stage()
 
 
-class _Run:
+class _TrainerRun:
     """One trainer's life. Each `on_<event>` method is called at that Composer event."""
 
-    def __init__(self, scope: Scope, state: Any) -> None:
-        self.scope = scope
-        self.monitor: Monitor | None = None
-        self.evaluation = contextlib.ExitStack()
-        self.batch = contextlib.ExitStack()
-        self.keeps_outputs = False
-        if (trainer := _composer.calling_trainer(state)) is not None:
-            _composer.on_failure(trainer, self.abandon)
+    def __init__(self, config: Config, state: State) -> None:
+        self._config = config
+        self._session: StageSession | None = None
+        self._evaluation = contextlib.ExitStack()
+        self._batch = contextlib.ExitStack()
+        self._keeps_outputs = False
+        if (trainer := composer_compat.calling_trainer(state)) is not None:
+            composer_compat.on_failure(trainer, self.finish_stage)
 
-    def abandon(self) -> None:
-        self.batch.close()
-        self.evaluation.close()
-        monitor, self.monitor = self.monitor, None
-        if monitor is not None:
-            monitor.finish()
+    def finish_stage(self) -> None:
+        self._batch.close()
+        self._evaluation.close()
+        session, self._session = self._session, None
+        if session is not None:
+            session.finish()
 
-    def on_init(self, state: Any, logger: Any) -> None:
+    def on_init(self, state: State, logger: Logger) -> None:
         # Composer copies the model's metrics after this event, and the copies stay wrapped.
-        for each in discovery.find({"model": state.model}):
-            wrapping.protect(each.metric, each.path, self.scope)
+        context = RunContext(self._config)
+        if context.supports(Feature.METRICS):
+            for found in list(discovery.find({"model": state.model})):
+                wrapping.protect(found.metric, found.path, context)
 
-    def on_fit_start(self, state: Any, logger: Any) -> None:
-        self.abandon()
-        self._start("fit", state).scan()
-        for guard in _guards(state.train_metrics):
-            guard.per_batch = True
+    def on_fit_start(self, state: State, logger: Logger) -> None:
+        self.finish_stage()
+        self._start("fit", state).metrics.scan()
+        _set_options(state.train_metrics, computes_per_batch=True)
 
-    def on_epoch_start(self, state: Any, logger: Any) -> None:
-        if self.monitor is not None:
-            self.monitor.scan()
+    def on_epoch_start(self, state: State, logger: Logger) -> None:
+        if self._session is not None:
+            self._session.metrics.scan()
 
-    def on_batch_start(self, state: Any, logger: Any) -> None:
-        if self.monitor is not None:
-            self.monitor.begin_batch(state.batch, is_training=True)
+    def on_batch_start(self, state: State, logger: Logger) -> None:
+        if self._session is not None:
+            self._session.steps.begin(state.batch, is_training=True)
 
-    def on_eval_batch_start(self, state: Any, logger: Any) -> None:
-        if self.monitor is not None:
-            self.monitor.begin_batch(state.batch, is_training=False)
+    def on_eval_batch_start(self, state: State, logger: Logger) -> None:
+        if self._session is not None:
+            self._session.steps.begin(state.batch, is_training=False)
 
     on_predict_batch_start = on_eval_batch_start
 
-    def on_after_backward(self, state: Any, logger: Any) -> None:
+    def on_after_backward(self, state: State, logger: Logger) -> None:
         if state.train_metrics:
-            self._hand_over(state, expects_cpu=False)
+            self._adapt_update_metric(state, expects_cpu=False)
 
-    def on_eval_start(self, state: Any, logger: Any) -> None:
-        monitor = self.monitor or self._start("eval", state)
-        self.keeps_outputs = isinstance(state.device, _composer.DeviceMPS)
-        if self.keeps_outputs:
-            self.evaluation.enter_context(patched(state, "device", _composer.StandIn(state.device)))
-        monitor.scan()
-        for guard in _guards(state.eval_metrics.get(state.dataloader_label)):
-            guard.results_to_cpu, guard.per_batch = self.keeps_outputs, False
+    def on_eval_start(self, state: State, logger: Logger) -> None:
+        session = self._session or self._start("eval", state)
+        self._keeps_outputs = isinstance(state.device, DeviceMPS)
+        if self._keeps_outputs:
+            self._evaluation.enter_context(_patches.wrapped(state, "device", composer_compat.StandIn))
+        session.metrics.scan()
+        metrics = state.eval_metrics.get(state.dataloader_label)
+        _set_options(metrics, results_to_cpu=self._keeps_outputs, computes_per_batch=False)
 
-    def on_eval_after_forward(self, state: Any, logger: Any) -> None:
-        self._hand_over(state, expects_cpu=self.keeps_outputs)
+    def on_eval_after_forward(self, state: State, logger: Logger) -> None:
+        self._adapt_update_metric(state, expects_cpu=self._keeps_outputs)
 
-    def on_after_train_batch(self, state: Any, logger: Any) -> None:
-        self.batch.close()
+    def on_after_train_batch(self, state: State, logger: Logger) -> None:
+        self._batch.close()
 
-    def on_batch_end(self, state: Any, logger: Any) -> None:
-        self.batch.close()
-        if self.monitor is not None:
-            self.monitor.end_batch()
+    def on_batch_end(self, state: State, logger: Logger) -> None:
+        self._batch.close()
+        if self._session is not None:
+            self._session.end_batch()
 
     on_eval_batch_end = on_predict_batch_end = on_batch_end
 
-    def on_predict_start(self, state: Any, logger: Any) -> None:
-        if self.monitor is None:
-            self._start("predict", state).scan()
+    def on_predict_start(self, state: State, logger: Logger) -> None:
+        if self._session is None:
+            self._start("predict", state).metrics.scan()
 
-    def on_predict_end(self, state: Any, logger: Any) -> None:
-        if self.monitor is not None and self.monitor.stage == "predict":
+    def on_predict_end(self, state: State, logger: Logger) -> None:
+        if self._session is not None and self._session.stage == "predict":
             self.on_fit_end(state, logger)
 
-    def on_eval_end(self, state: Any, logger: Any) -> None:
-        self.evaluation.close()
-        if self.monitor is not None and self.monitor.stage == "eval":
+    def on_eval_end(self, state: State, logger: Logger) -> None:
+        self._evaluation.close()
+        if self._session is not None and self._session.stage == "eval":
             self.on_fit_end(state, logger)
 
-    def on_fit_end(self, state: Any, logger: Any) -> None:
-        if self.monitor is not None and (counts := self.monitor.counts()):
-            logger.log_metrics(counts)
-        self.abandon()
+    def on_fit_end(self, state: State, logger: Logger) -> None:
+        session = self._session
+        self.finish_stage()
+        if session is not None and session.counts():
+            logger.log_metrics(session.counts())
 
-    def _start(self, stage: str, state: Any) -> Monitor:
-        def roots() -> dict[str, Any]:
-            found = {f"train_metrics.{name}": metric for name, metric in (state.train_metrics or {}).items()}
-            for label, metrics in state.eval_metrics.items():
-                found |= {f"eval_metrics.{label}.{name}": metric for name, metric in metrics.items()}
-            callbacks = {f"callbacks.{i}.{type(each).__name__}": each for i, each in enumerate(state.callbacks)}
-            others = {path: each for path, each in callbacks.items() if not isinstance(each, CallbackBase)}
-            return {**found, "model": state.model, **others}
+    def _start(self, stage: str, state: State) -> StageSession:
+        device = state.device.tensor_to_device(torch.empty(0)).device
+        roots = functools.partial(_roots, state)
+        session = self._session = StageSession(RunContext(self._config), stage, state.model, device, roots)
+        if isinstance(state.device, DeviceMPS):
+            session.hold(_patches.method_replaced(state.device, "tensor_to_device", _move_and_narrow))
+        return session
 
-        monitor = self.monitor = Monitor(self.scope, stage, roots, _compat.global_rank())
-        device = state.device
-        monitor.guard_steps(state.model, device.tensor_to_device(torch.empty(0)).device)
-        if isinstance(device, _composer.DeviceMPS):
-            monitor.stack.enter_context(patched(device, "tensor_to_device", _narrowing(device.tensor_to_device)))
-        return monitor
-
-    def _hand_over(self, state: Any, expects_cpu: bool) -> None:
-        self.batch.close()
-        model = _composer.original_model(state)
-        stock = model.update_metric
-        handover = Handover(stock, trusted=_composer.is_composers_own(stock), expects_cpu=expects_cpu)
-        self.batch.enter_context(patched(model, "update_metric", handover))
+    def _adapt_update_metric(self, state: State, expects_cpu: bool) -> None:
+        self._batch.close()
+        model = composer_compat.original_model(state)
+        adapter = UpdateMetricAdapter(
+            is_trusted=composer_compat.is_composers_own(model.update_metric), expects_cpu=expects_cpu
+        )
+        self._batch.enter_context(_patches.method_replaced(model, "update_metric", adapter))
 
 
-def _guards(metrics: Any) -> Iterator[Guard]:
-    return filter(None, (guard_of(each.metric) for each in discovery.find({"": metrics})))
+def _roots(state: State) -> dict[str, object]:
+    roots = {f"train_metrics.{name}": metric for name, metric in (state.train_metrics or {}).items()}
+    for label, metrics in state.eval_metrics.items():
+        roots |= {f"eval_metrics.{label}.{name}": metric for name, metric in metrics.items()}
+    return {**roots, "model": state.model, **other_callbacks(state.callbacks)}
 
 
-def _narrowing(tensor_to_device: Any) -> Any:
-    """Composer's move of a batch's tensors, with float64 narrowed for a device that lacks it."""
+def _set_options(metrics: object, **options: bool) -> None:
+    for found in discovery.find({"": metrics}):
+        if (runtime := runtime_of(found.metric)) is not None:
+            runtime.set_options(**options)
 
-    def move(tensor: Any) -> Any:
-        if tensor.dtype not in NARROWER:
-            return tensor_to_device(tensor)
-        placer = Placer(torch.device("mps"))
-        moved = placer(tensor)
-        placer.report("batch")
-        return moved
 
-    return move
+def _move_and_narrow(tensor_to_device: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Move a tensor of a batch as Composer does, with float64 narrowed for a device that lacks it."""
+    if tensor.dtype not in NARROWER:
+        return tensor_to_device(tensor)
+    mover = DeviceMover(torch.device("mps"))
+    moved = mover(tensor)
+    mover.report("batch")
+    return moved

@@ -5,28 +5,40 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from devicesafe import _trees
-from devicesafe._compat import lightning as _lightning
-from devicesafe._compat.patching import patched
-from devicesafe._context import Scope
-from devicesafe._errors import brief, warn
-from devicesafe._metrics.guard import guard_of
-from devicesafe._placement import CPU, Placer
-from devicesafe._trainers.session import CallbackBase, Monitor
+from devicesafe import _patches, _trees
+from devicesafe._compat import lightning as lightning_compat
+from devicesafe._compat.inventory import Feature
+from devicesafe._context import RunContext
+from devicesafe._events import recording
+from devicesafe._placement import DeviceMover
+from devicesafe._text import brief
+from devicesafe._trainers.batch_rounding import BatchRounding
+from devicesafe._trainers.callback import CallbackBase, other_callbacks
+from devicesafe._trainers.session import StageSession
+from devicesafe._warnings import warn
 
 __all__ = ["DeviceSafe"]
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.loggers import Logger
 else:
-    _Callback = type("_Callback", _lightning.CALLBACKS, {})
+    _Callback = type("_Callback", lightning_compat.CALLBACKS, {})
 
 # What Lightning raises for a frozen dataclass, float64 on mps, and a cyclic batch.
 _BATCH_ERRORS = (ValueError, TypeError, RecursionError)
+# The hooks outside a step in which modules commonly compute.
+_WATCHED_HOOKS = frozenset(
+    {
+        *("on_before_batch_transfer", "on_after_batch_transfer", "on_train_batch_end"),
+        *("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end", "on_predict_epoch_end"),
+    }
+)
 
 
 class DeviceSafe(CallbackBase, _Callback):
@@ -38,112 +50,118 @@ class DeviceSafe(CallbackBase, _Callback):
     It takes a `devicesafe.Config`, or its options as keywords. It adds nothing to checkpoints.
     """
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not self._leads(trainer.callbacks):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self._should_start(trainer.callbacks):  # type: ignore[attr-defined]
             return
-
-        def roots() -> dict[str, Any]:
-            callbacks = {f"callbacks.{i}.{type(c).__name__}": c for i, c in enumerate(trainer.callbacks)}
-            others = {path: each for path, each in callbacks.items() if not isinstance(each, CallbackBase)}
-            return {"": pl_module, "datamodule": trainer.datamodule, **others}
-
-        stage = getattr(stage, "value", stage)
-        monitor = self._monitor = Monitor(Scope(self.config), stage, roots, trainer.global_rank)
-        monitor.on_change = functools.partial(_allow_logging, monitor, pl_module)
-        monitor.stack.callback(_lightning.allow_logging, pl_module, None)
-        plugin, hooks = trainer.precision_plugin, _lightning.hooks_module(trainer)
-        for owner, name, replacement in (
+        context = RunContext(self.config, trainer.global_rank)
+        if not context.supports(Feature.LIGHTNING):
+            warn("devicesafe protects nothing with this release of Lightning. See devicesafe.events().")
+            return
+        session = self._session = StageSession(
+            context,
+            getattr(stage, "value", stage),
+            pl_module,
+            trainer.strategy.root_device,
+            functools.partial(_roots, trainer, pl_module),
+            functools.partial(lightning_compat.allow_logging, pl_module),  # `self.log` takes only submodules
+        )
+        rounding, plugin = BatchRounding(), trainer.precision_plugin
+        endings = contextlib.ExitStack()
+        endings.callback(lightning_compat.allow_logging, pl_module, None)
+        endings.callback(rounding.report, context)
+        session.hold(
+            endings,
             # No public hook sits between the making of metrics and their cast to 16 bits.
-            (plugin, "convert_module", _scan_first),
-            (plugin, "convert_input", _convert_input),
-            (hooks, "move_data_to_device", _move_batch),
-        ):
-            stock = getattr(owner, name)
-            monitor.stack.enter_context(patched(owner, name, functools.partial(replacement, monitor, stock)))
-        monitor.guard_steps(pl_module, trainer.strategy.root_device)
-        monitor.scan()
+            _patches.method_replaced(plugin, "convert_module", functools.partial(_scan_and_convert, session)),
+            _patches.method_replaced(plugin, "convert_input", functools.partial(_convert_input, rounding)),
+            lightning_compat.wrap_batch_move(trainer, _moving_any_batch),
+            lightning_compat.after_exception_hooks(trainer, functools.partial(self._finish, trainer)),
+            lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.steps.watching_hook),
+        )
+        session.metrics.scan()
 
-    def _scan(self, trainer: Any, pl_module: Any) -> None:
-        if self._monitor is not None:
-            self._monitor.end_batch()
-            self._monitor.scan()
+    def _scan(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session is not None:
+            self._session.end_batch()
+            self._session.metrics.scan()
 
     on_fit_start = on_train_start = on_validation_start = on_test_start = on_predict_start = _scan
 
-    def _begin_batch(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
-        if self._monitor is not None:
-            self._monitor.begin_batch(batch, trainer.training)
+    def _begin_batch(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, *args: object, **kwargs: object
+    ) -> None:
+        if self._session is not None:
+            self._session.steps.begin(batch, trainer.training)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
 
-    def _end_batch(self, *args: Any, **kwargs: Any) -> None:
-        if self._monitor is not None:
-            self._monitor.end_batch()
+    def _end_batch(self, *args: object, **kwargs: object) -> None:
+        if self._session is not None:
+            self._session.end_batch()
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_train_epoch_end = _end_batch  # a module may skip a batch after it has begun
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish(trainer)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._finish(trainer)
 
-    def _finish(self, trainer: Any) -> None:
-        monitor, self._monitor = self._monitor, None
-        if monitor is None:
+    def _finish(self, trainer: Trainer) -> None:
+        session, self._session = self._session, None
+        if session is None:
             return
-        monitor.finish()
-        for metric in monitor.metrics():
-            guard = guard_of(metric)
-            if guard is not None and guard.followed:  # Lightning has just moved the others back
-                guard.followed = False
-                metric.to(CPU)
-        if trainer.is_global_zero and (counts := monitor.counts()):
+        session.finish()
+        for metric, runtime in session.metrics.wrapped():
+            runtime.undo_auto_move(metric)  # Lightning has just moved the others back
+        if trainer.is_global_zero and session.counts():
             for logger in trainer.loggers:
-                _log(logger, monitor, counts, trainer.global_step)
+                _log(logger, session, trainer.global_step)
 
 
-def _log(logger: Any, monitor: Monitor, counts: dict[str, float], step: int) -> None:
+def _roots(trainer: Trainer, pl_module: LightningModule) -> dict[str, object]:
+    return {"": pl_module, "datamodule": trainer.datamodule, **other_callbacks(trainer.callbacks)}  # type: ignore[attr-defined]
+
+
+def _log(logger: Logger, session: StageSession, step: int) -> None:
     try:
-        logger.log_metrics(counts, step=step)
-        if add_text := getattr(type(getattr(logger, "experiment", None)), "add_text", None):
+        logger.log_metrics(session.counts(), step=step)
+        experiment = getattr(logger, "experiment", None)
+        if add_text := getattr(type(experiment), "add_text", None):
             # Indented, so that TensorBoard shows names as text and not as Markdown.
-            text = "\n".join(f"    {event}" for event in monitor.events())
-            add_text(logger.experiment, f"devicesafe/{monitor.stage}", text, step)
+            text = "\n".join(f"    {event}" for event in session.context.tally.events())
+            add_text(experiment, f"devicesafe/{session.stage}", text, step)
         logger.save()
     except Exception as error:
         warn(f"devicesafe could not write to {type(logger).__name__} ({brief(error)}). See devicesafe.events().")
 
 
-def _allow_logging(monitor: Monitor, pl_module: Any) -> None:
-    """`self.log` refuses a metric that is no submodule."""
-    if monitor.newborn or not all(each.registered for each in monitor.found):
-        names = {key: type(metric).__name__ for key, metric in monitor.newborn.items()}
-        _lightning.allow_logging(pl_module, names | {id(each.metric): each.path for each in monitor.found})
-
-
-def _scan_first(monitor: Monitor, convert_module: Callable[[Any], Any], module: Any) -> Any:
-    monitor.scan()
+def _scan_and_convert(session: StageSession, convert_module: Callable[[object], object], module: object) -> object:
+    session.metrics.scan()
     return convert_module(module)
 
 
-def _convert_input(monitor: Monitor, convert_input: Callable[[Any], Any], batch: Any) -> Any:
-    converted = None
+def _convert_input(rounding: BatchRounding, convert_input: Callable[..., torch.Tensor], batch: object) -> object:
+    converted: object = None
     with contextlib.suppress(*_BATCH_ERRORS):
         converted = convert_input(batch)
     if converted is None:
         converted = _trees.map_tensors(batch, convert_input)
-    monitor.rounding.note(batch, converted)
+    rounding.note(batch, converted)
     return converted
 
 
-def _move_batch(monitor: Monitor, move_data_to_device: Callable[..., Any], batch: Any, device: Any) -> Any:
-    try:
-        return move_data_to_device(batch, device)
-    except _BATCH_ERRORS:
-        pass
-    placer = Placer(torch.device(device))
-    batch = placer(batch)
-    placer.report("batch")
-    return batch
+def _moving_any_batch(move_data_to_device: Callable[..., object]) -> Callable[..., object]:
+    def move(batch: object, device: torch.device | str) -> object:
+        try:
+            return move_data_to_device(batch, device)
+        except _BATCH_ERRORS:
+            if not recording.is_in_a_run():  # it is another thread's trainer, which has no callback
+                raise
+        mover = DeviceMover(torch.device(device))
+        batch = mover(batch)
+        mover.report("batch")
+        return batch
+
+    return move

@@ -87,7 +87,7 @@ OPS = [
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_large_op_is_checked_in_part(monkeypatch, op):
-    monkeypatch.setattr(slices, "MAX_BYTES", 150_000)
+    monkeypatch.setattr(slices, "MAX_PART_BYTES", 150_000)
     with testing.inject(op, doubled), audit() as report:
         run_everything()
     assert [finding.op for finding in report.findings] == [f"aten::{op}"], str(report)
@@ -267,7 +267,7 @@ def test_on_fault_raise_stops_the_run_and_leaves_no_mode_behind():
 
 
 def test_a_spent_budget_is_said(monkeypatch):
-    monkeypatch.setattr("devicesafe._budget.HEAD_START", 0.0)
+    monkeypatch.setattr("devicesafe._context.HEAD_START", 0.0)
     fit(Fitted(), DeviceSafe(audit_budget=0))
     assert "audit_budget is spent" in events("unchecked")[0].message
 

@@ -18,7 +18,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 
 import devicesafe
 from devicesafe import testing, wrap
-from devicesafe._dispatch import signatures
+from devicesafe._metrics import op_check
 from tests.helpers import WARNINGS, aten, events, plus_one, rule_file, scaled, scores_and_labels
 from tests.models import FeatureDistance, Features, Running
 
@@ -198,7 +198,7 @@ def test_the_steady_state_adds_no_transfer_or_sync():
     batch = mps(torch.randn(64, 5), torch.randint(5, (64,)))
     counts = []
     for metric in (MulticlassAccuracy(5).to("mps"), wrap(MulticlassAccuracy(5)).to("mps")):
-        for _ in range(signatures.TRIES):
+        for _ in range(op_check.TRIES_IF_AN_OP_GIVES_ZEROS):
             metric(*batch)
         with testing.counting() as c:
             metric(*batch), metric.update(*batch), metric.to(metric.device)
@@ -216,7 +216,7 @@ def test_comparing_is_bounded_however_many_shapes_come():
 
 
 def test_a_spent_budget_postpones_checks_and_says_so(monkeypatch):
-    monkeypatch.setattr("devicesafe._budget.HEAD_START", 0.0)
+    monkeypatch.setattr("devicesafe._context.HEAD_START", 0.0)
     metric = wrap(Running(), audit_budget=0).to("mps")
     metric.update(torch.rand(4).to("mps"))
     assert not devicesafe.events()
@@ -225,7 +225,8 @@ def test_a_spent_budget_postpones_checks_and_says_so(monkeypatch):
 
 
 def test_a_check_that_breaks_does_not_end_the_run(monkeypatch):
-    monkeypatch.setattr("devicesafe._verify.judge.judge", lambda *a, **k: 1 / 0)
+    for name in ("judge.judge", "checker._agreement_with_cpu"):
+        monkeypatch.setattr(f"devicesafe._verify.{name}", lambda *a, **k: 1 / 0)
     assert value(wrap(Running()).to("mps"), torch.ones(128)) == 1
     assert "the check itself failed (ZeroDivisionError" in events("unchecked")[0].message
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import devicesafe
-from devicesafe import _compat, testing
+from devicesafe import testing
 from devicesafe._catalog import loader, probes, probing
-from devicesafe._compat.patching import patched
+from devicesafe._compat import dispatcher
 from devicesafe._dispatch.call import Call, map_leaves
+from devicesafe._patches import replaced
 from tests.helpers import aten, scaled
 
 pytestmark = pytest.mark.once
@@ -37,16 +38,18 @@ def as_the_entry_says(name):
             if not rule.fires_on(call.name, call.arguments):
                 return real(*args, **kwargs)
             fired.append(call.name)
-            if call.written and not call.info.outs:
+            if call.written and not call.schema.outs:
                 return args[0] if isinstance(args[0], torch.Tensor) else None
             found = real(*args, **kwargs)
-            return found.copy_(spoil(found)) if call.info.outs and torch.is_tensor(found) else map_leaves(found, spoil)
+            return (
+                found.copy_(spoil(found)) if call.schema.outs and torch.is_tensor(found) else map_leaves(found, spoil)
+            )
 
         return kernel
 
     with contextlib.ExitStack() as stack:
-        for op in (op for listed in rule.ops for op in _compat.overloads(listed)):
-            if _compat.has_kernel(op, "MPS") or not _compat.has_kernel(op, "CompositeImplicitAutograd"):
+        for op in (op for listed in rule.ops for op in dispatcher.overloads(listed)):
+            if dispatcher.has_kernel(op, "MPS") or not dispatcher.has_kernel(op, "CompositeImplicitAutograd"):
                 stack.enter_context(testing.inject(op, wrong(op)))
         yield
     assert fired
@@ -89,18 +92,18 @@ def batch_norm_reduce(dtype):
 
 
 def graphed(factor):
-    return patched(torch.cuda, "make_graphed_callables", lambda layer, args: lambda x: layer(x) * factor)
+    return replaced(torch.cuda, "make_graphed_callables", lambda layer, args: lambda x: layer(x) * factor)
 
 
 def compiled(factor):
-    return patched(torch, "compile", lambda fn, **options: lambda *args: fn(*args) * factor)
+    return replaced(torch, "compile", lambda fn, **options: lambda *args: fn(*args) * factor)
 
 
 @contextlib.contextmanager
 def wrapped_metrics():
-    from devicesafe._compat.metrics import on_birth
+    from devicesafe._compat.torchmetrics import on_metric_created
 
-    with on_birth(lambda metric: devicesafe.wrap(metric, metric_dtype="float64")):
+    with on_metric_created(lambda metric: devicesafe.wrap(metric, metric_dtype="float64")):
         yield
 
 
@@ -146,7 +149,7 @@ def test_a_probe_tells_its_fault_from_health_and_leaves_random_streams_alone(nam
     healthy, faulty, device = SPECIAL.get(name, (NOTHING, lambda: as_the_entry_says(name), MPS))
     streams = torch.get_rng_state().tolist(), torch.mps.get_rng_state().tolist()
     with healthy():
-        assert probing.run(name, device) == probing.Outcome("clean")
+        assert probing.run(name, device) == probing.ProbeResult("clean")
     with faulty():
         assert result(name, device) == "fired"
     assert streams == (torch.get_rng_state().tolist(), torch.mps.get_rng_state().tolist())

@@ -8,15 +8,21 @@ from __future__ import annotations
 import ast
 import math
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 
 import torch
 
-from devicesafe import _compat
-from devicesafe._errors import InputError, suggest
+from devicesafe._compat import arithmetic
+from devicesafe._errors import InputError
+from devicesafe._text import brief, dtype_name, suggest
 
 MAX_LENGTH = 600
+_DTYPE_NAMES = {value: dtype_name(value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+class ConditionError(Exception):
+    """A condition cannot be evaluated, as when it compares a shape with a number."""
 
 
 class TensorFacts:
@@ -25,12 +31,12 @@ class TensorFacts:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return _FACTS[name](self._tensor)
 
 
-_FACTS: dict[str, Any] = {
-    "dtype": lambda t: _dtype_name(t.dtype),
+_FACTS: dict[str, Callable[[torch.Tensor], object]] = {
+    "dtype": lambda t: _DTYPE_NAMES[t.dtype],
     "floating": lambda t: t.is_floating_point(),
     "device": lambda t: t.device.type,
     "ndim": lambda t: t.dim(),
@@ -46,21 +52,18 @@ _FACTS: dict[str, Any] = {
 }
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _called_from(function: str) -> bool:
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
 
 
-_FUNCTIONS: dict[str, Any] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     **{fn.__name__: fn for fn in (len, min, max, sum, abs, any, all, math.prod)},
     "called_from": _called_from,
-    "autocast": _compat.autocast_is_on,
+    "number": lambda value: isinstance(value, (int, float)),
+    "autocast": arithmetic.is_autocast_enabled,
     "deterministic": torch.are_deterministic_algorithms_enabled,
     "onednn": lambda: torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,
 }
@@ -95,20 +98,24 @@ class Condition:
                 node.id = f"_{node.id}"
         self._code = compile(tree, "<when>", "eval")
 
-    def holds(self, arguments: Mapping[str, Any]) -> bool:
-        """Whether the condition is met. It is not if it reads something that this call lacks."""
+    def holds(self, arguments: Mapping[str, object]) -> bool:
+        """Return whether the condition is met. It is not if it reads something that this call lacks."""
         scope = {name: _facts(arguments.get(name)) for name in self.names}
         scope["x"] = _facts(_first_tensor(arguments.values()))
         try:
-            return bool(eval(self._code, {**_SCOPE, **scope}))
-        except (AttributeError, IndexError, TypeError, ValueError, ArithmeticError, RuntimeError):
+            return bool(eval(self._code, _SCOPE | scope))
+        except (AttributeError, IndexError):  # the argument is no tensor here, or has fewer dimensions
             return False
+        except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+            if "NoneType" in str(error) or "empty" in str(error):  # the argument is None, or an empty shape
+                return False
+            raise ConditionError(f"`{self.text}` raised {brief(error)}") from None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Condition, (self.text,)
 
 
-_SCOPE = {"__builtins__": {}, **{f"_{name}": fn for name, fn in _FUNCTIONS.items()}}
+_SCOPE: dict[str, object] = {"__builtins__": {}, **{f"_{name}": fn for name, fn in _FUNCTIONS.items()}}
 
 
 def _check(node: ast.AST) -> None:
@@ -132,7 +139,7 @@ def _check(node: ast.AST) -> None:
 
 def _check_dtypes(node: ast.Compare) -> None:
     """A misspelt dtype would make a rule that silently never fires."""
-    known = sorted({_dtype_name(value) for value in vars(torch).values() if isinstance(value, torch.dtype)})
+    known = sorted(_DTYPE_NAMES.values())
     for side in node.comparators:
         for item in getattr(side, "elts", [side]):
             if isinstance(item, ast.Constant) and item.value is not None and item.value not in known:
@@ -142,17 +149,17 @@ def _check_dtypes(node: ast.Compare) -> None:
                 )
 
 
-def _facts(value: Any) -> Any:
+def _facts(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return TensorFacts(value)
     if isinstance(value, (list, tuple)):
         return tuple(_facts(item) for item in value)
     if isinstance(value, torch.dtype):
-        return _dtype_name(value)
+        return _DTYPE_NAMES[value]
     return value.type if isinstance(value, torch.device) else value
 
 
-def _first_tensor(values: Any) -> torch.Tensor | None:
+def _first_tensor(values: Iterable[object]) -> torch.Tensor | None:
     for value in values:
         found = _first_tensor(value) if isinstance(value, (list, tuple)) else value
         if isinstance(found, torch.Tensor):

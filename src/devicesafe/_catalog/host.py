@@ -10,12 +10,14 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 ABSENT = "absent"  # the version of a library that is known not to be there
-LIBRARIES = ("torchmetrics", "cuda", "cudnn", "rocm")
+T = TypeVar("T")
+
+LIBRARIES = ("torchmetrics", "cuda", "cudnn", "rocm", "torch_xla")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Host:
 
     @property
     def label(self) -> str:
-        return ("simulated " if self.simulated else "") + self.device
+        return f"simulated {self.device}" if self.simulated else self.device
 
     def __str__(self) -> str:
         facts = [
@@ -50,9 +52,11 @@ class Host:
 
 @functools.cache
 def current(device: torch.device) -> Host:
-    """This machine's facts, for `device`."""
+    """Read this machine's facts, for `device`."""
     host = Host(device.type, str(torch.__version__), arch=platform.machine() or None)
-    libraries = {"torchmetrics": _read(lambda: importlib.metadata.version("torchmetrics")) or ABSENT}
+    libraries: dict[str, str | None] = {
+        "torchmetrics": _read(lambda: importlib.metadata.version("torchmetrics")) or ABSENT
+    }
     facts: dict[str, Any] = {}
     if device.type == "mps" and sys.platform != "darwin":
         facts = {"simulated": True}
@@ -66,6 +70,8 @@ def current(device: torch.device) -> Host:
         else:
             facts["capability"] = _read(lambda: "{}.{}".format(*torch.cuda.get_device_capability(device)))
             libraries.update(cuda=torch.version.cuda, cudnn=_read(_cudnn_version))
+    elif device.type == "xla":
+        libraries["torch_xla"] = _read(lambda: importlib.metadata.version("torch_xla").partition("+")[0])
     elif device.type == "xpu":
         facts = {"chip": _read(lambda: torch.xpu.get_device_name(device))}
     elif device.type == "cpu":
@@ -76,7 +82,7 @@ def current(device: torch.device) -> Host:
     return dataclasses.replace(host, libraries=known, **facts)
 
 
-def _read(fact: Callable[[], Any]) -> Any:
+def _read(fact: Callable[[], T]) -> T | None:
     try:
         return fact()
     except Exception:

@@ -6,24 +6,32 @@ import dataclasses
 import datetime
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from devicesafe import _compat, _toml
+from devicesafe import _toml
 from devicesafe._catalog import probes
 from devicesafe._catalog.conditions import Condition
 from devicesafe._catalog.host import LIBRARIES
-from devicesafe._catalog.rules import EVIDENCE, FIXES, PHASES, REMEDIES, Rule
-from devicesafe._errors import InputError, suggest
+from devicesafe._catalog.rules import Evidence, Fix, Phase, Rule
+from devicesafe._compat import devices, dispatcher
+from devicesafe._errors import InputError
+from devicesafe._ops.remedy_names import REMEDIES
+from devicesafe._text import suggest
 
 FORMAT = 1
-DEVICES = ("mps", "cuda", "rocm", "xpu", "xla", "cpu", "hpu", "npu", "mtia", "lazy", "any")
+_DEVICES = ("mps", "cuda", "rocm", "xpu", "xla", "cpu", "hpu", "npu", "mtia", "lazy")
 _REQUIRED = ("id", "device", "ops", "summary")
+
+
+def device_names() -> list[str]:
+    """List the devices that a rule may be for, with the back end that has registered through PrivateUse1."""
+    return list(dict.fromkeys([*_DEVICES, devices.private_use_name()]))
 
 
 @functools.cache
@@ -33,7 +41,7 @@ def builtin_rules() -> tuple[Rule, ...]:
 
 
 def load(paths: Iterable[str] = ()) -> tuple[Rule, ...]:
-    """The users' rules in `paths`, then the library's own. A user's rule replaces a built-in one with its id."""
+    """Read the users' rules in `paths`, then the library's own. A user's rule replaces a built-in one with its id."""
     rules: dict[str, Rule] = {}
     origin: dict[str, Path] = {}
     for path in map(Path, paths):
@@ -45,7 +53,7 @@ def load(paths: Iterable[str] = ()) -> tuple[Rule, ...]:
 
 
 def canonical_op(name: str) -> str:
-    """`aten::cumsum`, for that or `cumsum`, `torch.cumsum`, `aten.cumsum.default` and the like."""
+    """Return `aten::cumsum` for that, or for `cumsum`, `torch.cumsum`, `aten.cumsum.default` and the like."""
     name = name.strip()
     if "::" in name and not name.lower().startswith("aten::"):
         return name.partition(".")[0]
@@ -56,7 +64,8 @@ def canonical_op(name: str) -> str:
 @functools.lru_cache(maxsize=32)
 def _parse(text: str, source: str, builtin: bool) -> tuple[Rule, ...]:
     document = _toml.fold_keys(_toml.parse(text, source), source)
-    for key in document.keys() - {"format", "fault"}:
+    if unknown := document.keys() - {"format", "fault"}:
+        key = min(unknown)
         raise InputError(f"{source}: unknown key {key!r}.{suggest(key, ['format', 'fault'])} Keys: format, [[fault]].")
     if "format" not in document:
         raise InputError(f"{source}: the key 'format' is missing. Begin the file with `format = {FORMAT}`.")
@@ -98,6 +107,8 @@ def _rule(entry: dict[str, Any], where: str, builtin: bool) -> Rule:
             raise InputError("is needed with fix = 'inferred'.")
     except InputError as error:
         raise InputError(f"{where}: {key} {error}") from None
+    if not builtin:  # release 0.1.0 had no such key, and read the symptom instead
+        fields.setdefault("exhausts_memory", "memory" in fields.get("symptom", ""))
     rule = Rule(**fields, builtin=builtin)
     if rule.fixed_in and not builtin:
         rule = dataclasses.replace(rule, fix=rule.fix or "verified", torch=rule.torch or (f"<{rule.fixed_in}",))
@@ -106,8 +117,8 @@ def _rule(entry: dict[str, Any], where: str, builtin: bool) -> Rule:
 
 def _check_ops(ops: tuple[str, ...]) -> None:
     for op in ops:
-        if op.startswith("aten::") and not _compat.overloads(op):
-            names = [name.removeprefix("aten::") for name in _compat.all_op_names() if name.startswith("aten::")]
+        if op.startswith("aten::") and not dispatcher.overloads(op):
+            names = [name.removeprefix("aten::") for name in dispatcher.all_op_names() if name.startswith("aten::")]
             short = op.removeprefix("aten::")
             raise InputError(
                 f"names {short!r}, which is no op of torch {torch.__version__}.{suggest(short, names)} "
@@ -115,37 +126,39 @@ def _check_ops(ops: tuple[str, ...]) -> None:
             )
 
 
-def _conditions(when: Any, ops: tuple[str, ...], builtin: bool) -> dict[str, Condition]:
+def _conditions(when: Condition | dict[str, Condition], ops: tuple[str, ...], builtin: bool) -> dict[str, Condition]:
     by_op = dict.fromkeys(ops, when) if isinstance(when, Condition) else when
     for op, condition in by_op.items():
         if op not in ops:
             raise InputError(f"has a condition for {op}, which is not in ops.")
-        known = {} if builtin else {a.name: 0 for o in _compat.overloads(op) for a in _compat.schema(o).arguments}
-        for name in sorted(condition.names - known.keys()) if known else ():
+        schemas = () if builtin else map(dispatcher.schema, dispatcher.overloads(op))
+        known = dict.fromkeys(argument.name for schema in schemas for argument in schema.arguments)
+        if known and (unknown := condition.names - known.keys()):
+            name = min(unknown)
             raise InputError(f"reads {name!r}.{suggest(name, known)} Arguments of {op}: {', '.join(known)}, x.")
     return by_op
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"must be text in quotes, not {value!r}.")
     return value.strip()
 
 
-def _id(value: Any) -> str:
+def _id(value: object) -> str:
     if not re.fullmatch(r"[\w.-]+", _text(value)):
         raise InputError(f"= {value!r} is not valid. Use letters, digits, '-', '_' and '.'.")
     return _text(value)
 
 
-def _flag(value: Any) -> bool:
+def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"must be true or false, not {value!r}.")
     return value
 
 
-def _choice(choices: Iterable[str]) -> Callable[[Any], str]:
-    def read(value: Any) -> str:
+def _choice(choices: Collection[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
         word = str(value).strip().lower()
         if word not in choices:
             raise InputError(f"= {value!r} is not valid.{suggest(word, choices)} Choose from: {', '.join(choices)}.")
@@ -154,11 +167,11 @@ def _choice(choices: Iterable[str]) -> Callable[[Any], str]:
     return read
 
 
-def _many(read: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+def _many(read: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
     return lambda value: tuple(dict.fromkeys(map(read, value if isinstance(value, list) else [value])))
 
 
-def _specifier(value: Any) -> str:
+def _specifier(value: object) -> str:
     text = _text(value)
     if re.fullmatch(r"\d+(\.\d+)*", text):
         text = f"=={text}.*"
@@ -169,35 +182,35 @@ def _specifier(value: Any) -> str:
     return text
 
 
-def _version(value: Any) -> str:
+def _version(value: object) -> str:
     try:
         return str(Version(_text(value)))
     except InvalidVersion:
         raise InputError(f"= {value!r} is not a version. Write, for example, '2.4.0'.") from None
 
 
-def _date(value: Any) -> str:
+def _date(value: object) -> str:
     try:
         return datetime.date.fromisoformat(str(value)).isoformat()
     except ValueError:
         raise InputError(f"= {value!r} is not a date. Write, for example, 2026-03-31.") from None
 
 
-def _libraries(value: Any) -> dict[str, tuple[str, ...]]:
+def _libraries(value: object) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, dict):
         raise InputError("must be a table, such as { cudnn = '>=9.8,<9.11' }.")
     return {_choice(LIBRARIES)(name): _many(_specifier)(ranges) for name, ranges in value.items()}
 
 
-def _when(value: Any) -> Condition | dict[str, Condition]:
+def _when(value: object) -> Condition | dict[str, Condition]:
     if isinstance(value, dict):
         return {canonical_op(op): Condition(_text(text)) for op, text in value.items()}
     return Condition(_text(value))
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, Callable[[object], object]] = {
     "id": _id,
-    "device": _choice(DEVICES),
+    "device": lambda value: _choice([*device_names(), "any"])(value),
     "ops": _many(lambda value: canonical_op(_text(value))),
     "summary": _text,
     "when": _when,
@@ -205,13 +218,13 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("torch", "good", "macos", "capability"), _many(_specifier)),
     **dict.fromkeys(("arch", "cpu_features"), _many(lambda value: _text(value).lower())),
     "libraries": _libraries,
-    "fix": _choice(FIXES),
+    "fix": _choice(get_args(Fix)),
     "fixed_in": _version,
-    "phases": _many(_choice(PHASES)),
+    "phases": _many(_choice(get_args(Phase))),
     "probe": _choice(probes.NAMES),
-    "evidence": _choice(EVIDENCE),
+    "evidence": _choice(get_args(Evidence)),
     "checked": _date,
-    **dict.fromkeys(("still_reported", "intermittent"), _flag),
+    **dict.fromkeys(("still_reported", "intermittent", "exhausts_memory"), _flag),
     **dict.fromkeys(("chips", "related", "sources"), _many(_text)),
     **dict.fromkeys(("symptom", "advice", "fix_note", "condition", "trigger", "reported", "affects"), _text),
 }

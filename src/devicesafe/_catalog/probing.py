@@ -11,129 +11,124 @@ import os
 import queue
 import subprocess
 import sys
-import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal
 
 import torch
 
-from devicesafe import _config
 from devicesafe._catalog import host, probes
-from devicesafe._errors import brief
-from devicesafe._torch_state import default_dtype, kept_random_streams
+from devicesafe._compat import devices
+from devicesafe._config import sources
+from devicesafe._dispatch import clean_thread
+from devicesafe._text import brief
 
-START_SECONDS = 120.0  # for the child to import torch and reach the device
-PROBE_SECONDS = 20.0
-SLOW_PROBE_SECONDS = 300.0
+START_SECONDS = 600.0  # for the child to import torch and reach the device
+USUAL_START_SECONDS = 5.0  # a machine on which that takes longer gets as much longer for each probe
+PROBE_SECONDS = 120.0
+SLOW_PROBE_SECONDS = 600.0
 _MARK = "devicesafe-probe "
+
+OnProbe = Callable[[str], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    result: str  # clean, fired, skipped, crashed or hung
+class ProbeResult:
+    result: Literal["clean", "fired", "skipped", "crashed", "hung"]
     detail: str = ""
 
-
-T = TypeVar("T")
-Progress = Callable[[str], None]
-thread_preparations: list[Callable[[], object]] = []  # the simulated device adds its own
-_known: dict[tuple[Path, str], Outcome] = {}
+    @property
+    def is_conclusive(self) -> bool:
+        return self.result in ("clean", "fired")
 
 
-def outcomes(
-    names: Iterable[str], device: torch.device, *, fresh: bool = False, progress: Progress | None = None
-) -> dict[str, Outcome]:
-    """The outcome of each named probe on `device`. With `fresh`, none is taken from the cache."""
+_known: dict[tuple[Path, str], ProbeResult] = {}
+
+
+def results(
+    names: Iterable[str], device: torch.device, *, fresh: bool = False, progress: OnProbe | None = None
+) -> dict[str, ProbeResult]:
+    """Return the result of each named probe on `device`. With `fresh`, none is taken from the cache."""
     names = list(dict.fromkeys(names))
-    if not names:
-        return {}
-    if host.current(device).simulated:  # faults planted in this process would not reach a child
+    if not devices.is_reachable_from_a_child(device.type):
         return {name: _run_here(name, device) for name in names}
     path = cache_path(device)
     if fresh or any((path, name) not in _known for name in names):
-        cached = _read_cache(path)
-        found = dict(_run_in_children([name for name in names if fresh or name not in cached], device, progress))
-        # A probe that could not run, or died, may do better another day.
-        lasting = {name: outcome for name, outcome in found.items() if outcome.result in ("clean", "fired")}
-        if lasting:
-            _write_cache(path, {**cached, **lasting})
-        _known.update({(path, name): outcome for name, outcome in {**cached, **found}.items()})
+        with _cache_lock(path):
+            cached = _read_cache(path)
+            found = dict(_run_in_children([name for name in names if fresh or name not in cached], device, progress))
+            # A probe that could not run, or died, may do better another day.
+            if conclusive := {name: each for name, each in found.items() if each.is_conclusive}:
+                _write_cache(path, cached | conclusive)
+        _known.update({(path, name): each for name, each in (cached | found).items()})
     return {name: _known[path, name] for name in names}
 
 
-def run(name: str, device: torch.device) -> Outcome:
+def run(name: str, device: torch.device) -> ProbeResult:
     """Run one probe in this thread."""
     try:
         evidence = probes.get(name)(device)
     except Exception as error:
-        return Outcome("skipped", str(error) if isinstance(error, probes.CannotRun) else brief(error))
-    return Outcome("fired", evidence) if evidence else Outcome("clean")
+        return ProbeResult("skipped", str(error) if isinstance(error, probes.CannotRun) else brief(error))
+    return ProbeResult("fired", evidence) if evidence else ProbeResult("clean")
 
 
-def _run_here(name: str, device: torch.device) -> Outcome:
-    return in_clean_thread(lambda: run(name, device), device) or Outcome("hung", f"no answer in {PROBE_SECONDS:.0f} s")
+def _run_here(name: str, device: torch.device) -> ProbeResult:
+    found = clean_thread.run(lambda: run(name, device), device, PROBE_SECONDS)
+    return found or ProbeResult("hung", f"no answer in {PROBE_SECONDS:.0f} s")
 
 
-def in_clean_thread(work: Callable[[], T], device: torch.device) -> T | None:
-    """`work()`, free of the caller's autocast and modes and of repairs, and with the random streams put back.
-
-    None if it raises, or takes too long.
-    """
-    results: list[T] = []
-
-    def target() -> None:
-        torch.autograd.set_multithreading_enabled(False)  # the device's backward thread may be our caller
-        for prepare in thread_preparations:
-            prepare()
-        with contextlib.suppress(Exception):
-            results.append(work())
-
-    thread = threading.Thread(target=target, name=probes.THREAD_NAME, daemon=True)
-    with kept_random_streams(device), default_dtype(torch.float32):
-        thread.start()
-        thread.join(PROBE_SECONDS)
-    return results[0] if results else None
+# ---- the child process ---------------------------------------------------------------------------------------------
 
 
 def child_command(device: torch.device, names: list[str]) -> list[str]:
-    start = "import sys; sys.path[:] = sys.argv[1].split('\\n'); from devicesafe._catalog.probing import serve; "
-    return [sys.executable, "-c", start + "serve(*sys.argv[2:])", "\n".join(map(str, sys.path)), str(device), *names]
+    statements = [
+        "import sys",
+        "sys.path[:] = sys.argv[1].split('\\n')",
+        devices.start_code(device.type) or "pass",
+        f"from {__name__} import serve",
+        "serve(*sys.argv[2:])",
+    ]
+    return [sys.executable, "-c", "; ".join(statements), "\n".join(map(str, sys.path)), str(device), *names]
 
 
 def serve(device: str, *names: str) -> None:
-    """The child: say that the device works, then give one line for each probe."""
-    torch.zeros(1, device=device)
-    print(f"\n{_MARK}[]", flush=True)
+    """Be the child: say that the device works, give one line for each probe, and exit."""
+    torch.zeros(1, device=device).cpu()
+    print(f"\n{_MARK}{json.dumps(['clean', ''])}", flush=True)
     for name in names:
         print(f"\n{_MARK}{json.dumps(dataclasses.astuple(run(name, torch.device(device))))}", flush=True)
     os._exit(0)
 
 
 def _run_in_children(
-    names: list[str], device: torch.device, progress: Progress | None
-) -> Iterator[tuple[str, Outcome]]:
-    """One child runs them all; if a probe takes it down, the next child goes on with the rest."""
+    names: list[str], device: torch.device, progress: OnProbe | None
+) -> Iterator[tuple[str, ProbeResult]]:
+    """Run the probes in one child. If one of them takes it down, the next child goes on with the rest."""
     while names:
-        with _child(child_command(device, names)) as answer:
-            started = answer(START_SECONDS)
-            if isinstance(started, Outcome):
-                yield from ((name, Outcome("skipped", f"no probe process started: {started.detail}")) for name in names)
+        launched = time.monotonic()
+        with _child(child_command(device, names)) as next_answer:
+            started = next_answer(START_SECONDS)
+            if not started.is_conclusive:
+                for name in names:
+                    yield name, ProbeResult("skipped", f"no probe process started: {started.detail}")
                 return
+            slowness = max(1.0, (time.monotonic() - launched) / USUAL_START_SECONDS)
             while names:
                 name = names.pop(0)
-                if progress:
+                if progress is not None:
                     progress(name)
-                reply = answer(SLOW_PROBE_SECONDS if name in probes.SLOW else PROBE_SECONDS)
-                yield name, reply if isinstance(reply, Outcome) else Outcome(*reply)
-                if isinstance(reply, Outcome):
+                answer = next_answer(slowness * (SLOW_PROBE_SECONDS if name in probes.SLOW else PROBE_SECONDS))
+                yield name, answer
+                if answer.result in ("crashed", "hung"):
                     break
 
 
 @contextlib.contextmanager
-def _child(command: list[str]) -> Iterator[Callable[[float], list[str] | Outcome]]:
-    """Start a child, and yield a function that waits for its next line; that gives an Outcome if none comes."""
+def _child(command: list[str]) -> Iterator[Callable[[float], ProbeResult]]:
+    """Start a child, and yield a function that waits up to so many seconds for its next answer."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     try:
         process = subprocess.Popen(
@@ -145,65 +140,82 @@ def _child(command: list[str]) -> Iterator[Callable[[float], list[str] | Outcome
             errors="replace",
         )
     except OSError as error:
-        failure = Outcome("crashed", brief(error))
+        failure = ProbeResult("crashed", brief(error))
         yield lambda seconds: failure
         return
 
     def listen() -> None:
-        with process.stdout or contextlib.nullcontext(()) as stream:
+        assert process.stdout is not None
+        with process.stdout as stream:
             for line in stream:
                 if line.startswith(_MARK):
                     lines.put(line.removeprefix(_MARK))
         lines.put(None)
 
-    def answer(seconds: float) -> list[str] | Outcome:
+    def next_answer(seconds: float) -> ProbeResult:
         try:
             line = lines.get(timeout=seconds)
         except queue.Empty:
-            return Outcome("hung", f"no answer in {seconds:.0f} s")
-        return json.loads(line) if line else Outcome("crashed", f"the process ended with status {process.wait()}")
+            return ProbeResult("hung", f"no answer in {seconds:.0f} s")
+        if line is None:
+            return ProbeResult("crashed", f"the process ended with status {process.wait()}")
+        return ProbeResult(*json.loads(line))
 
-    threading.Thread(target=listen, daemon=True).start()
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
     try:
-        yield answer
+        yield next_answer
     finally:
         process.kill()
         process.wait()
+        listener.join(timeout=1)
+
+
+# ---- the cache -----------------------------------------------------------------------------------------------------
 
 
 def cache_path(device: torch.device) -> Path:
-    return _config.cache_dir() / f"probes-{device.type}-{_fingerprint(device)}.json"
+    return sources.cache_dir() / f"probes-{device.type}-{_fingerprint(device)}.json"
 
 
 @functools.cache
 def _fingerprint(device: torch.device) -> str:
     digest = hashlib.sha256(repr((host.current(device), torch.version.git_version)).encode())
-    switches = ("PYTORCH_MPS_", "PYTORCH_ENABLE_MPS", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "ATEN_CPU")
+    switches = ("PYTORCH_MPS_", "PYTORCH_ENABLE_MPS", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "ATEN_CPU", "PJRT_", "XLA_")
     digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith(switches))).encode())
     for source in sorted(Path(probes.__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _checksum(body: object) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+@contextlib.contextmanager
+def _cache_lock(path: Path) -> Iterator[None]:
+    """Let one rank probe while the others wait for its results. Without a cache, each probes for itself."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=PROBE_SECONDS))
+        yield
 
 
-def _read_cache(path: Path) -> dict[str, Outcome]:
-    """The cached outcomes; none if the file is missing or damaged, so that it is rebuilt."""
+def _read_cache(path: Path) -> dict[str, ProbeResult]:
+    """Return the cached results, or none if the file is missing or damaged, so that it is rebuilt."""
     try:
-        document = json.loads(path.read_text(encoding="utf-8"))
-        if document["checksum"] != _checksum(document["probes"]):
-            return {}
-        return {name: Outcome(*fields) for name, fields in document["probes"].items()}
+        cached = {name: ProbeResult(*fields) for name, fields in json.loads(path.read_bytes())["probes"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}
+    return {name: each for name, each in cached.items() if _is_well_formed(each)}
 
 
-def _write_cache(path: Path, found: dict[str, Outcome]) -> None:
-    body = {name: dataclasses.astuple(outcome) for name, outcome in found.items()}
+def _is_well_formed(cached: ProbeResult) -> bool:
+    """Return whether a probe can give this result: one that fires says what it saw, and a clean one says nothing."""
+    return cached == ProbeResult("clean") or (cached.result == "fired" and bool(cached.detail))
+
+
+def _write_cache(path: Path, found: dict[str, ProbeResult]) -> None:
+    partial = path.with_suffix(f".{os.getpid()}")
     with contextlib.suppress(OSError):  # without a cache the probes simply run again next time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False, encoding="utf-8") as file:
-            json.dump({"checksum": _checksum(body), "probes": body}, file)
-        os.replace(file.name, path)
+        partial.write_text(json.dumps({"probes": {name: dataclasses.astuple(each) for name, each in found.items()}}))
+        partial.replace(path)

@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 
+from devicesafe import _config
 from devicesafe._catalog import loader
 from devicesafe._cli import shared
 from devicesafe._reports import explain, text
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    rule = explain.find(args.id, loader.load(shared.config(args).catalog))
+    rule = explain.find(args.id, loader.load(_config.catalog_paths(shared.config(args))))
     if args.json:
         print(json.dumps(explain.to_dict(rule), indent=2))
         return 0

@@ -27,4 +27,5 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise InputError(f"{args.html}: cannot be written ({error.strerror}).") from None
     shared.show(report, args)
-    return int(any(LEVELS[event["kind"]] >= logging.WARNING for event in report.details["events"]))
+    has_warnings = any(LEVELS[event["kind"]] >= logging.WARNING for event in report.details["events"])
+    return 1 if has_warnings else 0

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from devicesafe import _config
 from devicesafe._catalog import loader
-from devicesafe._config import Config
+from devicesafe._config import Config, sources
 from devicesafe._errors import InputError
 
 STARTUP = str(Path(__file__).parents[1] / "_launch" / "startup")
@@ -27,24 +27,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SCRIPT",
         help="a script, or a launcher on PATH such as torchrun or composer. All that follows is passed on to it",
     )
-    _config.add_flags(parser, prefixes=("--", "--devicesafe-"))
+    sources.add_flags(parser, prefixes=("--", "--devicesafe-"))
 
 
 def run(args: argparse.Namespace) -> int:
-    command = _command(args.words[args.words[:1] == ["--"] :], args.is_module)
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    command = _command(words, args.is_module)
     environment = dict(os.environ)
-    if _config.switch() is False:
+    if sources.is_switched_off():
         print("devicesafe: DEVICESAFE=0 is set, so the script runs unprotected.", file=sys.stderr)
     else:
         config = Config.from_args(args)
-        loader.load(config.catalog)  # a broken rule file shows now, and once
+        loader.load(_config.catalog_paths(config))  # a broken rule file shows now, and once
         paths = [STARTUP, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {**_config.as_variables(config), "DEVICESAFE": "1", "PYTHONPATH": os.pathsep.join(paths)}
     sys.stdout.flush()
     sys.stderr.flush()
     try:
         if os.name == "posix":  # the script takes this process's place, so its signals and its status are its own
-            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and exec would hand that on
+            # Python ignores SIGPIPE and SIGXFSZ, and ignored signals survive exec. Restore the defaults.
+            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored, signal.SIG_DFL)
             os.execve(command[0], command, environment)
         signal.signal(signal.SIGINT, lambda *_: None)  # the console sends Ctrl-C to the script too

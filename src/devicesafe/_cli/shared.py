@@ -8,7 +8,7 @@ import sys
 
 from devicesafe._config import Config
 from devicesafe._reports import text
-from devicesafe._reports.data import Report
+from devicesafe._reports.report import Report
 
 
 def add_catalog_arguments(parser: argparse.ArgumentParser) -> None:

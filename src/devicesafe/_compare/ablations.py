@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from devicesafe._compare.trial import Context, Settings
-from devicesafe._compat import tf32
+from devicesafe._compat import arithmetic
 from devicesafe._dispatch import copies
 from devicesafe._dispatch.call import Call
 from devicesafe._dispatch.mode import OpMode
+from devicesafe._ops import backward_of, on_cpu
 from devicesafe._placement import CPU
-from devicesafe._repair import remedies
+from devicesafe._text import dtype_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +33,7 @@ class OpNames(OpMode):
         super().__init__()
         self.names: set[str] = set()
 
-    def handle(self, call: Call) -> Any:
+    def handle(self, call: Call) -> object:
         self.names.add(call.name)
         return call.run()
 
@@ -44,20 +43,11 @@ class _OnCpu(OpMode):
         super().__init__()
         self.op = op
 
-    def handle(self, call: Call) -> Any:
+    def handle(self, call: Call) -> object:
         if call.name != self.op or call.device.type == "cpu":
             return call.run()
-        return copies.on_cpu(call, full=call.run() if call.name in remedies.FORWARD_OF.values() else None)
-
-
-@contextlib.contextmanager
-def _holding(hold: Callable[[], tf32.Undo]) -> Iterator[None]:
-    undo = hold()
-    try:
-        yield
-    finally:
-        for step in undo:
-            step()
+        kernels_result = None if backward_of(call.name) is None else call.run()
+        return on_cpu.with_saved_state(call, on_cpu.run_on_cpu(call), kernels_result)
 
 
 @contextlib.contextmanager
@@ -71,28 +61,30 @@ def _exact_reductions() -> Iterator[None]:
         flags.allow_fp16_reduced_precision_reduction, flags.allow_bf16_reduced_precision_reduction = saved
 
 
-def _math_attention() -> contextlib.AbstractContextManager[Any]:
+def _math_attention() -> contextlib.AbstractContextManager[object]:
     if hasattr(torch.nn, "attention"):
         return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
 
 
 def switches(settings: Settings, dtype: torch.dtype, ops: set[str]) -> list[Switch]:
-    """The experiments that could matter for a run that met `ops`, most specific first."""
+    """List the experiments that could matter for a run that met `ops`, most specific first."""
     kind = "cpu" if settings.device.type == "cpu" else "cuda"
 
     def under(context: Context) -> Settings:
         return dataclasses.replace(settings, contexts=(*settings.contexts, context))
 
     found = []
-    if tf32.conv_mode(kind) and any("conv" in op or "rnn" in op for op in ops):
+    if arithmetic.conv_mode(kind) and any("conv" in op or "rnn" in op for op in ops):
         line = "torch.backends.cudnn.allow_tf32 = False" if kind == "cuda" else "torch.backends.fp32_precision = 'ieee'"
-        exact = under(lambda: _holding(functools.partial(tf32.hold_conv, kind)))
+        exact = under(lambda: arithmetic.exact_conv(kind))
         found.append(Switch("TF32 in convolutions", line, exact, is_tf32=True))
-    if mode := tf32.matmul_mode(kind):
+    if mode := arithmetic.matmul_mode(kind):
         line = "torch.set_float32_matmul_precision('highest')"
-        found.append(Switch(f"{mode.upper()} in matmul", line, under(lambda: _holding(tf32.hold_matmul)), is_tf32=True))
-    if kind == "cuda" and (settings.autocast or dtype) in remedies.HALF:
+        found.append(
+            Switch(f"{mode.upper()} in matmul", line, under(lambda: arithmetic.exact_matmul(kind)), is_tf32=True)
+        )
+    if kind == "cuda" and (settings.autocast or dtype) in copies.HALF:
         short = "fp16" if (settings.autocast or dtype) == torch.float16 else "bf16"
         line = f"torch.backends.cuda.matmul.allow_{short}_reduced_precision_reduction = False"
         found.append(Switch("reduced-precision reductions", line, under(_exact_reductions)))
@@ -108,10 +100,10 @@ def switches(settings: Settings, dtype: torch.dtype, ops: set[str]) -> list[Swit
         found.append(Switch("compilation", line, dataclasses.replace(settings, compile=None)))
     if settings.autocast:
         line = f"with torch.autocast({settings.device.type!r}, enabled=False): ..."
-        name = f"autocast to {str(settings.autocast).removeprefix('torch.')}"
+        name = f"autocast to {dtype_name(settings.autocast)}"
         found.append(Switch(name, line, dataclasses.replace(settings, autocast=None)))
-    if dtype in remedies.HALF:
-        name = f"{str(dtype).removeprefix('torch.')} rounding (the dtype)"
+    if dtype in copies.HALF:
+        name = f"{dtype_name(dtype)} rounding (the dtype)"
         found.append(Switch(name, "model.float()", dataclasses.replace(settings, dtype=torch.float32)))
     return found
 

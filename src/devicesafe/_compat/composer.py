@@ -5,20 +5,23 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+
+from torch import Tensor, nn
 
 from devicesafe._errors import MissingPackageError
 
 try:
     from composer import Trainer
-    from composer.core import Callback
+    from composer.core import Callback, Event, State
     from composer.devices import Device, DeviceMPS
+    from composer.loggers import Logger
 except ModuleNotFoundError as error:
     if error.name != "composer":
         raise
     raise MissingPackageError("devicesafe.composer needs Composer. Run: pip install composer") from error
 
-__all__ = ["Callback", "DeviceMPS"]
+__all__ = ["Callback", "DeviceMPS", "Event", "Logger", "State"]
 
 
 class StandIn(Device):
@@ -26,22 +29,22 @@ class StandIn(Device):
 
     name = "mps"
 
-    def __init__(self, real: Any) -> None:
+    def __init__(self, real: Device) -> None:
         self.real = real
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("real"), name)
 
-    def module_to_device(self, module: Any) -> Any:
+    def module_to_device(self, module: nn.Module) -> nn.Module:
         return self.real.module_to_device(module)
 
-    def tensor_to_device(self, tensor: Any) -> Any:
+    def tensor_to_device(self, tensor: Tensor) -> Tensor:
         return self.real.tensor_to_device(tensor)
 
 
-def calling_trainer(state: Any) -> Any:
-    """The Trainer whose event is running. Callbacks are not given it."""
-    frame: Any = sys._getframe()
+def calling_trainer(state: State) -> Trainer | None:
+    """Return the Trainer whose event is running. Callbacks are not given it."""
+    frame: FrameType | None = sys._getframe()
     while frame is not None:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if isinstance(owner, Trainer) and getattr(owner, "state", None) is state:
@@ -50,16 +53,16 @@ def calling_trainer(state: Any) -> Any:
     return None
 
 
-def on_failure(trainer: Any, callback: Callable[[], None]) -> None:
+def on_failure(trainer: Trainer, callback: Callable[[], None]) -> None:
     """Call back when this trainer's training, evaluation or prediction raises. Composer has no event for that.
 
     The methods go on a subclass: on the instance they would keep it alive, and its end is what closes its callbacks.
     """
     stock = type(trainer)
 
-    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    def reporting(method: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(method)
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> object:
             try:
                 return method(*args, **kwargs)
             except BaseException:
@@ -68,14 +71,14 @@ def on_failure(trainer: Any, callback: Callable[[], None]) -> None:
 
         return run
 
-    members = {name: guarded(getattr(stock, name)) for name in ("_train_loop", "_eval_loop", "predict")}
+    members = {name: reporting(getattr(stock, name)) for name in ("_train_loop", "_eval_loop", "predict")}
     trainer.__class__ = type(stock.__name__, (stock,), {**members, "__module__": stock.__module__})
 
 
-def original_model(state: Any) -> Any:
-    """The ComposerModel whose `update_metric` the trainer calls."""
+def original_model(state: State) -> nn.Module:
+    """Return the ComposerModel whose `update_metric` the trainer calls."""
     return getattr(calling_trainer(state), "_original_model", state.model)
 
 
-def is_composers_own(method: Any) -> bool:
+def is_composers_own(method: object) -> bool:
     return str(getattr(getattr(method, "__func__", None), "__module__", "")).startswith("composer.")

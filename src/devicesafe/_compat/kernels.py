@@ -1,109 +1,161 @@
 """Putting a Python function in front of one op's kernel.
 
-A dispatch mode slows every op, turns compilation off and is lost in other threads. A kernel costs only its own op,
-some tens of microseconds a call, and holds in the backward thread.
+A dispatch mode slows every op and is lost in other threads. A kernel costs only its own op, some tens of microseconds
+a call, and holds in the backward thread and in compiled code.
+
+The dispatcher takes no lock. Adding a kernel where it used to fall through is safe, since the entry is written before
+it is switched on. Removing one is not: a thread that has already chosen the entry would run a destroyed function.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
+import threading
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._compat import OpOverload, has_kernel
+from devicesafe._compat import dispatcher
+from devicesafe._compat.dispatcher import OpOverload, has_kernel
 
 _C: Any = torch._C
-_BELOW = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _ALIASES = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
-
 _NUMBERS = (bool, int, float, complex)
-_CPU = _C.DispatchKey.CPU
 
-Real = Callable[[OpOverload, Any, Any], Any]
-Handler = Callable[[OpOverload, Real, Any, Any], Any]
+# A thread whose innermost frame is in one of these is waiting, or is busy with something other than torch.
+_WAITING_PACKAGES = frozenset(
+    {"threading", "queue", "selectors", "socket", "ssl", "subprocess", "multiprocessing", "concurrent", "asyncio"}
+)
+_CALLS_ITS_TARGET = ("run", "worker", "mapstar", "starmapstar")  # which may be a torch function, with no frame
+_NOTEBOOK_PACKAGES = frozenset({"ipykernel", "IPython", "zmq", "execnet"})
 
-
-class Interception:
-    """Calls `handler(op, real, args, kwargs)` in place of each overload of `name`, until it is removed.
-
-    It sits below autograd, for all devices. For the device types in `above`, it also sits above autograd:
-    what the handler computes there with differentiable ops needs no backward kernel.
-    """
-
-    def __init__(self, name: str, handler: Handler, above: list[str]) -> None:
-        self._library: Any = torch.library.Library(name.partition("::")[0], "IMPL")
-        self.is_empty = True
-        for op in _compat.overloads(name):
-            if has_kernel(op, "BackendSelect"):  # a factory, whose own kernel there picks the device
-                continue
-            self._register(op, "BackendSelect", handler, _below_autograd)
-            for device_type in above:
-                key = f"Autograd{_compat.backend_key(device_type)}"
-                self._register(op, key, handler, functools.partial(_with_autograd, device_type))
-
-    def _register(self, op: OpOverload, key: str, handler: Handler, real: Real) -> None:
-        formals = enumerate(_compat.schema(op).arguments)
-        strict = [] if _takes_numbers(op) else [i for i, formal in formals if str(formal.type) == "Tensor"]
-
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            for i in strict:
-                if i < len(args) and type(args[i]) in _NUMBERS:
-                    return handler(op, real, _with_tensors(args, strict), kwargs)
-            return handler(op, real, args, kwargs)
-
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Warning only once for all operators")
-            # Not Library.impl, which refuses to go on top of another Python kernel.
-            self._library.m.impl(op.name(), key, torch.compiler.disable(kernel))
-        self.is_empty = False
-
-    def remove(self) -> None:
-        self._library._destroy()
+Args = tuple[object, ...]
+Kwargs = dict[str, Any]
+NextKernel = Callable[[OpOverload, Args, Kwargs], object]
+Handler = Callable[[OpOverload, NextKernel, Args, Kwargs], object]
 
 
-def _takes_numbers(op: OpOverload) -> bool:
-    return _C._should_allow_numbers_as_tensors(_compat.op_name(op).partition("::")[2])
-
-
-def _with_tensors(args: tuple[Any, ...], positions: list[int]) -> tuple[Any, ...]:
-    """In `x % 3` the 3 is a tensor by the time that it gets here. Python sees a number, which the op would refuse."""
-    lead = next((value for value in args if isinstance(value, torch.Tensor)), torch.tensor(0))
-
-    def tensor(number: Any) -> torch.Tensor:
-        dtype = torch.result_type(lead, number)
-        keeps_digits = dtype.is_floating_point and lead.dim() and lead.is_floating_point()
-        return torch.tensor(number, dtype=torch.promote_types(dtype, torch.float32) if keeps_digits else dtype)
-
-    return tuple(
-        tensor(x) if i in positions and isinstance(x, (int, float, complex)) else x for i, x in enumerate(args)
-    )
-
-
-def _below_autograd(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    keys = None
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(item, torch.Tensor):
-                keys = _C._dispatch_keys(item) if keys is None else keys | _C._dispatch_keys(item)
-    key = _CPU if keys is None else (keys & _BELOW).highestPriorityTypeId()
-    if _C._meta_in_tls_dispatch_include() and key == _CPU:
-        key = _C.DispatchKey.Meta
-    return op._op_dk(_resolved(op, key), *args, **kwargs)
+def can_intercept(name: str) -> bool:
+    """Return False for a factory, whose own kernel at BackendSelect picks the device, and for an unknown op."""
+    return bool(_interceptable_overloads(name))
 
 
 @functools.cache
-def _resolved(op: OpOverload, key: Any) -> Any:
-    """`_op_dk` takes the key that a kernel was registered under, which may be an alias."""
+def _interceptable_overloads(name: str) -> list[OpOverload]:
+    return [op for op in dispatcher.overloads(name) if not has_kernel(op, "BackendSelect")]
+
+
+class Interception:
+    """Calls `handler(op, next_kernel, args, kwargs)` in place of each overload of `name`, until it is removed.
+
+    It sits below autograd, for all devices. With `autograd_device` it sits above autograd instead, for that kind of
+    device: what the handler computes there with differentiable ops needs no backward kernel.
+    """
+
+    def __init__(self, name: str, handler: Handler, autograd_device: str | None = None) -> None:
+        # Not torch.library.Library, which refuses to go on top of another Python kernel, and keeps this object alive.
+        self._libraries = [_C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)]
+        self._calls_in_progress: list[None] = []  # a list, since appending and popping are atomic
+        key, next_kernel = "BackendSelect", _below_autograd
+        if autograd_device is not None:
+            key = f"Autograd{dispatcher.backend_key(autograd_device)}"
+            next_kernel = functools.partial(_with_autograd, autograd_device)
+        for op in _interceptable_overloads(name):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Warning only once for all operators")
+                self._libraries[0].impl(op.name(), key, self._kernel_for(op, handler, next_kernel))
+
+    def _kernel_for(self, op: OpOverload, handler: Handler, next_kernel: NextKernel) -> Callable[..., object]:
+        tensor_positions = _positions_that_refuse_numbers(op)
+        in_progress = self._calls_in_progress
+
+        def kernel(*args: object, **kwargs: object) -> object:
+            in_progress.append(None)
+            try:
+                if any(type(args[i]) in _NUMBERS for i in tensor_positions if i < len(args)):
+                    args = _with_tensors(args, tensor_positions)
+                return handler(op, next_kernel, args, kwargs)
+            finally:
+                in_progress.pop()
+
+        return torch.compiler.disable(kernel)
+
+    def remove(self) -> bool:
+        """Remove the kernels, unless some thread may be running the op. Return whether they are gone."""
+        frames = sys._current_frames()
+        others = [frame for thread, frame in frames.items() if thread != threading.get_ident()]
+        if self._calls_in_progress or not all(map(_is_outside_torch, others)):
+            return False
+        # A waiting thread may wake at any bytecode. These iterators look at the threads again and destroy the kernels
+        # in one chain of C calls, during which no other thread can run.
+        is_unchanged = map(frames.__eq__, itertools.starmap(sys._current_frames, [()]))
+        destroyed = map(self._libraries.pop, itertools.compress([0], is_unchanged))
+        return any(map(bool, destroyed))
+
+
+def _is_outside_torch(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package in _WAITING_PACKAGES:
+        return frame.f_code.co_name not in _CALLS_ITS_TARGET
+    return package in _NOTEBOOK_PACKAGES
+
+
+def _positions_that_refuse_numbers(op: OpOverload) -> list[int]:
+    if _C._should_allow_numbers_as_tensors(dispatcher.op_name(op).partition("::")[2]):
+        return []
+    return [i for i, formal in enumerate(dispatcher.schema(op).arguments) if str(formal.type) == "Tensor"]
+
+
+def _with_tensors(args: Args, positions: list[int]) -> Args:
+    """Turn numbers back into tensors. In `x % 3`, torch made the 3 a tensor, and hands it to Python as a number."""
+    lead = next((value for value in args if isinstance(value, Tensor)), torch.tensor(0))
+
+    def as_tensor(number: complex) -> Tensor:
+        dtype = torch.result_type(lead, number)
+        if dtype.is_floating_point and lead.is_floating_point() and lead.dim() > 0:
+            dtype = torch.promote_types(dtype, torch.float32)  # keeps its digits, and does not widen the result
+        return torch.tensor(number, dtype=dtype)
+
+    return tuple(as_tensor(x) if i in positions and isinstance(x, _NUMBERS) else x for i, x in enumerate(args))
+
+
+def _below_autograd(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Run the kernel that the dispatcher would have chosen after BackendSelect, by the dispatcher's own formula."""
+    keys = _C._dispatch_tls_local_include_set()  # holds Meta while a fake tensor's op runs
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, Tensor):
+                keys = keys | _C._dispatch_keys(item)
+    key = (keys & _keys_after_backend_select()).highestPriorityTypeId()
+    with _C.DisableTorchFunction():
+        if keys.has(_C.DispatchKey.PythonDispatcher) and key in op.py_kernels:  # the compiler's, for symbolic sizes
+            return op.py_kernels[key](*args, **kwargs)
+        return op._op_dk(_registered_key(op, key), *args, **kwargs)
+
+
+@functools.cache
+def _keys_after_backend_select() -> object:
+    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect).remove(_C.DispatchKey.PythonDispatcher)
+
+
+@functools.cache
+def _registered_key(op: OpOverload, key: torch._C.DispatchKey) -> torch._C.DispatchKey:
+    """Return the key that `_op_dk` needs: the one that the kernel was registered under, which may be an alias."""
+    if key == _C.DispatchKey.Undefined:
+        key = _C.DispatchKey.CPU
     if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return key
-    return next((_compat.dispatch_key(alias) for alias in _ALIASES if has_kernel(op, alias)), key)
+    return next((dispatcher.dispatch_key(alias) for alias in _ALIASES if has_kernel(op, alias)), key)
 
 
-def _with_autograd(device_type: str, op: OpOverload, args: Any, kwargs: Any) -> Any:
-    if _compat.is_composite(op, device_type):
-        return _compat.open_composite(op, device_type, args, kwargs)
-    return op._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)
+def _with_autograd(device_type: str, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    with _C.DisableTorchFunction():
+        if dispatcher.is_composite(op, device_type):
+            return dispatcher.run_composite(op, device_type, args, kwargs)
+        return op._op_dk(_C.DispatchKey.Autograd, *args, **kwargs)

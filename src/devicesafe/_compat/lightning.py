@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from devicesafe import _patches
 from devicesafe._errors import MissingPackageError
+
+_HOOK_CALLERS = ("_call_lightning_module_hook", "_call_lightning_datamodule_hook")
+_CALLBACK_CALLER = "_call_callback_hooks"
 
 
 def _packages() -> list[ModuleType]:
@@ -34,14 +42,60 @@ CALLBACKS = tuple(dict.fromkeys(package.Callback for package in PACKAGES))
 MODULES = tuple(package.LightningModule for package in PACKAGES)
 
 
-def hooks_module(trainer: Any) -> Any:
-    """The module whose `move_data_to_device` the default `transfer_batch_to_device` calls."""
+def private_apis() -> list[str]:
+    names = ["core.hooks:move_data_to_device", *(f"trainer.call:{name}" for name in (*_HOOK_CALLERS, _CALLBACK_CALLER))]
+    return [f"{package.__name__}.{name}" for package in PACKAGES for name in names]
+
+
+def _module(trainer: object, name: str) -> ModuleType:
     package = next(package for package in PACKAGES if isinstance(trainer, package.Trainer))
-    return sys.modules[f"{package.__name__}.core.hooks"]
+    return sys.modules[f"{package.__name__}.{name}"]
 
 
-def allow_logging(module: Any, names: Mapping[int, str] | None) -> None:
+def wrap_batch_move(trainer: object, wrapper: _patches.Wrapper) -> AbstractContextManager[None]:
+    """Wrap the `move_data_to_device` that the default `transfer_batch_to_device` calls, for all trainers."""
+    return _patches.wrapped(_module(trainer, "core.hooks"), "move_data_to_device", wrapper)
+
+
+def after_exception_hooks(trainer: object, callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call back after the callbacks' `on_exception`, even if one of them raises and so keeps the rest from running."""
+
+    def wrapper(original: Callable[..., None]) -> Callable[..., None]:
+        def call_hooks(caller: object, hook_name: str, *args: object, **kwargs: object) -> None:
+            try:
+                original(caller, hook_name, *args, **kwargs)
+            finally:
+                if hook_name == "on_exception" and caller is trainer:
+                    callback()
+
+        return call_hooks
+
+    return _patches.wrapped(_module(trainer, "trainer.call"), _CALLBACK_CALLER, wrapper)
+
+
+@contextlib.contextmanager
+def around_hooks(
+    trainer: object, names: Container[str], around: Callable[[str], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Enter `around(name)` for each call of those hooks of the trainer's module and data module."""
+
+    def wrapper(original: Callable[..., object]) -> Callable[..., object]:
+        def call_hook(caller: object, hook_name: str, *args: object, **kwargs: object) -> object:
+            if hook_name not in names or caller is not trainer:
+                return original(caller, hook_name, *args, **kwargs)
+            with around(hook_name):
+                return original(caller, hook_name, *args, **kwargs)
+
+        return call_hook
+
+    with contextlib.ExitStack() as stack:
+        for name in _HOOK_CALLERS:
+            stack.enter_context(_patches.wrapped(_module(trainer, "trainer.call"), name, wrapper))
+        yield
+
+
+def allow_logging(module: torch.nn.Module, names: Mapping[int, str] | None) -> None:
     """Tell `self.log` the metrics that it may take, by id; or with None, let it look among the submodules again."""
     for each in module.modules():
         if isinstance(each, MODULES):
-            each._metric_attributes = names
+            vars(each)["_metric_attributes"] = names

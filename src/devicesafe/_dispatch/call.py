@@ -4,52 +4,59 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._compat import OpOverload
+from devicesafe._compat import dispatcher
+from devicesafe._compat.dispatcher import OpOverload
 from devicesafe._placement import CPU
+from devicesafe._text import dtype_name, first_few
 
-# They write their running statistics, and their schemas do not say so.
-_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
-_PLAIN = (Tensor, torch.nn.Parameter)
+T = TypeVar("T")
+Signature = tuple[object, ...]
+
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 @dataclasses.dataclass(frozen=True)
-class OpInfo:
+class Schema:
+    """What an op's schema and tags say."""
+
     name: str
     parameters: tuple[str, ...]
-    defaults: dict[str, Any]
+    defaults: dict[str, object]
     written: tuple[str, ...]
     outs: tuple[str, ...]  # written, and not read
+    returns: tuple[str, ...]  # their types
     is_view: bool
     is_pointwise: bool
     is_seeded: bool
 
 
 @functools.cache
-def info(op: OpOverload) -> OpInfo:
-    schema = _compat.schema(op)
-    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    return OpInfo(
+def schema_of(op: OpOverload) -> Schema:
+    schema = dispatcher.schema(op)
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    returns_an_alias = any(each.alias_info and not each.alias_info.is_write for each in schema.returns)
+    return Schema(
         name=schema.name,
-        parameters=tuple(a.name for a in schema.arguments),
-        defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
-        written=tuple(a.name for a in written),
-        outs=tuple(a.name for a in written if a.kwarg_only),
-        is_view=torch.Tag.inplace_view in op.tags
-        or any(r.alias_info and not r.alias_info.is_write for r in schema.returns),
+        parameters=tuple(each.name for each in schema.arguments),
+        defaults={each.name: each.default_value for each in schema.arguments if each.has_default_value()},
+        written=tuple(each.name for each in written),
+        outs=tuple(each.name for each in written if each.kwarg_only),
+        returns=tuple(str(each.type) for each in schema.returns),
+        is_view=returns_an_alias or torch.Tag.inplace_view in op.tags,
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """The items of an op's argument or result, with lists opened."""
+def leaves(value: object) -> Iterator[object]:
+    """Yield the items of an op's argument or result, with lists opened."""
     if isinstance(value, (list, tuple)):
         for item in value:
             yield from leaves(item)
@@ -57,33 +64,41 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def size_in_bytes(tensors: list[Tensor]) -> int:
+def tensors_in(value: object) -> list[Tensor]:
+    return [item for item in leaves(value) if isinstance(item, Tensor)]
+
+
+def map_leaves(value: T, fn: Callable[[Tensor], object]) -> T:
+    """Apply `fn` to the tensors of an op's argument or result."""
+    mapped: Any = value
+    if isinstance(value, Tensor):
+        mapped = fn(value)
+    elif isinstance(value, list):
+        mapped = [map_leaves(item, fn) for item in value]
+    elif isinstance(value, tuple):
+        mapped = tuple(map_leaves(item, fn) for item in value)
+    return mapped
+
+
+def size_in_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def map_leaves(value: Any, fn: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return fn(value)
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map_leaves(item, fn) for item in value)
-    return value
-
-
 class Call:
-    """An op and its arguments. `call["dim"]` reads one by its name in the op's schema."""
+    """An op and its arguments. `call["dim"]` reads one by its name in the op's schema, and is None if there is none."""
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs or {}
-        self.info = info(op)
-        self.name = self.info.name
+        self.schema = schema_of(op)
+        self.name = self.schema.name
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
 
     @functools.cached_property
-    def arguments(self) -> dict[str, Any]:
-        given = {**self.info.defaults, **dict(zip(self.info.parameters, self.args, strict=False)), **self.kwargs}
-        return {name: given.get(name) for name in self.info.parameters}
+    def arguments(self) -> dict[str, object]:
+        given = {**self.schema.defaults, **dict(zip(self.schema.parameters, self.args, strict=False)), **self.kwargs}
+        return {name: given.get(name) for name in self.schema.parameters}
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
@@ -92,16 +107,20 @@ class Call:
             if isinstance(value, Tensor):
                 found.append(value)
             elif isinstance(value, (list, tuple)):
-                found += [item for item in leaves(value) if isinstance(item, Tensor)]
+                found += tensors_in(value)
         return found
 
     @functools.cached_property
     def written(self) -> list[Tensor]:
         """The tensors that the call writes to."""
-        names = self.info.written
-        if self.name in _BATCH_NORMS and self["training"]:
-            names = (*names, "running_mean", "running_var")
-        return [item for item in leaves([self[name] for name in names]) if isinstance(item, Tensor)]
+        return tensors_in([self[name] for name in self.schema.written]) + self.written_undeclared
+
+    @functools.cached_property
+    def written_undeclared(self) -> list[Tensor]:
+        """The running statistics of the older batch norms, whose schemas do not say that they are written."""
+        if self.name.endswith("batch_norm") and self["training"] and not self.schema.written:
+            return tensors_in([self[name] for name in _RUNNING_STATISTICS])
+        return []
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -116,28 +135,39 @@ class Call:
         return torch.device(self.kwargs.get("device") or self.device)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether all its tensors are ordinary dense ones, with data."""
-        for t in self.tensors:
-            if type(t) not in _PLAIN or t.layout is not torch.strided or t.is_nested or t.is_quantized:
+    def is_dense(self) -> bool:
+        """Whether all its tensors are ordinary strided ones, and not on the meta device."""
+        for tensor in self.tensors:
+            if type(tensor) not in _ORDINARY_TYPES or tensor.layout is not torch.strided:
                 return False
-        return self.device.type != "meta"
+            if tensor.is_nested or tensor.is_quantized:
+                return False
+        return self.device.type != "meta" and self.kwargs.get("layout") in (None, torch.strided)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     @property
     def is_random(self) -> bool:
-        """Fused attention and recurrent ops carry the tag even without dropout, so the arguments decide."""
-        if self.name.endswith("backward") or self.info.is_seeded:
+        """Whether it draws. Fused attention and recurrent ops carry the tag even without dropout."""
+        if self.name.endswith("backward") or self.schema.is_seeded:
             if "dropout_p" in self.arguments:
                 return self["dropout_p"] > 0
             if "dropout" in self.arguments:
                 return bool(self["dropout"] > 0 and self["train"] and self["num_layers"] > 1)
-        return self.info.is_seeded and self["train"] is not False and self["training"] is not False
+        return self.schema.is_seeded and self["train"] is not False and self["training"] is not False
 
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
+    def outputs(self, returned: object) -> list[object]:
+        """List all that the call produced: its results, then the arguments that it wrote to and did not return."""
+        results = [] if returned is None else list(leaves(returned))
+        return results + [tensor for tensor in self.written if not any(tensor is item for item in results)]
+
     def map(self, fn: Callable[[Tensor], Tensor]) -> Call:
-        """The call with `fn` applied to each tensor; one that appears twice stays one."""
+        """Return the call with `fn` applied to each tensor. One that appears twice stays one."""
         done: dict[int, Tensor] = {}
 
         def once(tensor: Tensor) -> Tensor:
@@ -147,33 +177,42 @@ class Call:
 
         return Call(self.op, map_leaves(self.args, once), {k: map_leaves(v, once) for k, v in self.kwargs.items()})
 
-    def replace(self, /, **changes: Any) -> Call:
-        """The call with other values for some of its arguments."""
-        names = self.info.parameters
-        args = tuple(changes.pop(name, value) for name, value in zip(names, self.args, strict=False))
+    def replace(self, /, **changes: object) -> Call:
+        """Return the call with other values for some of its arguments."""
+        args = tuple(changes.pop(name, value) for name, value in zip(self.schema.parameters, self.args, strict=False))
         return Call(self.op, args, {**self.kwargs, **changes})
 
-    def signature(self) -> tuple[Any, ...]:
-        """What selects a kernel's code path: the op, shapes, strides, dtypes and discrete arguments."""
-        return (self.op, *map(_kind, leaves((self.args, list(self.kwargs.values())))))
+    def signature(self) -> Signature:
+        """Return what selects a kernel's code path: the op, shapes, strides, dtypes and discrete arguments."""
+        return (self.op, *map(_signature_of, leaves((self.args, list(self.kwargs.values())))))
+
+    def size_class(self) -> Signature:
+        """Return a coarser signature: the dtypes, the sizes rounded up to powers of two, and what is contiguous."""
+        return tuple(dict.fromkeys(map(size_class_of, self.tensors)))
 
     def describe(self) -> str:
-        """The tensor arguments by dtype, shape and strides, never by their contents."""
-        named = [(name, t) for name, value in self.arguments.items() for t in leaves(value) if isinstance(t, Tensor)]
-        text = ", ".join(f"{name}: {describe(tensor)}" for name, tensor in named[:6])
-        return text + (f", and {len(named) - 6} more" if len(named) > 6 else "")
+        """Describe the tensor arguments by dtype, shape and strides, never by their contents."""
+        named = [f"{name}: {_describe(t)}" for name, value in self.arguments.items() for t in tensors_in(value)]
+        return first_few(named, 6)
 
 
-def describe(tensor: Tensor) -> str:
-    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+Kernel = Callable[[Call], Any]  # runs the device's own kernel for a call
+
+
+def size_class_of(tensor: Tensor) -> Signature:
+    sizes = (*tensor.shape, tensor.numel())
+    return (tensor.dtype, tensor.is_contiguous(), *((size - 1).bit_length() for size in sizes))
+
+
+def _describe(tensor: Tensor) -> str:
+    text = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
     if tensor.layout != torch.strided or tensor.is_nested:
         return text
-    return f"{text} strides {tensor.stride()}" + (
-        f" offset {tensor.storage_offset()}" if tensor.storage_offset() else ""
-    )
+    text += f" strides {tensor.stride()}"
+    return f"{text} offset {tensor.storage_offset()}" if tensor.storage_offset() else text
 
 
-def _kind(item: Any) -> Any:
+def _signature_of(item: object) -> object:
     if isinstance(item, Tensor):
         return (item.dtype, item.shape, item.stride(), item.storage_offset() > 0, item.device)
-    return item if isinstance(item, (int, str, torch.dtype, torch.device)) or item is None else type(item)
+    return item if item is None or isinstance(item, (int, str, torch.dtype, torch.device)) else type(item)

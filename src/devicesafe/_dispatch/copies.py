@@ -2,66 +2,78 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._dispatch import references
-from devicesafe._dispatch.call import Call, map_leaves
-from devicesafe._placement import CPU, move
-from devicesafe._verify.judge import exact_cpu
+from devicesafe._compat import modes
+from devicesafe._dispatch.call import Call, Kernel, Signature, map_leaves, tensors_in
+from devicesafe._placement import CPU, store
+
+T = TypeVar("T")
+
+HALF = (torch.float16, torch.bfloat16)
+_MAX_LAYOUTS = 1024
+_layouts: dict[Signature, object] = {}
 
 
 def to_host(call: Call, copy: Callable[[Tensor], Tensor] = Tensor.cpu) -> Call:
-    """The same call for the CPU."""
+    """Return the same call for the CPU."""
     host = call.map(copy)
-    return host.replace(device=CPU) if call.kwargs.get("device") is not None else host
+    return host if call.kwargs.get("device") is None else host.replace(device=CPU)
 
 
-def through(call: Call, stand_in: Call, run: Callable[[Call], Any], back: Callable[[Tensor], Tensor]) -> Any:
-    """Run `stand_in` for `call`: what it writes is copied to the real arguments, and its results go through `back`."""
+def in_float32(call: Call) -> Call:
+    """Return the call with its 16-bit tensors widened."""
+    wide = call.map(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor)
+    return wide.replace(half_to_float=False) if call["half_to_float"] else wide
+
+
+def run_on_copies(call: Call, stand_in: Call, run: Kernel, back: Callable[[Tensor], Tensor]) -> object:
+    """Run `stand_in` for `call`. What it writes is copied to the real arguments, and its results go through `back`."""
     result = run(stand_in)
-    real = {id(twin): tensor for twin, tensor in zip(stand_in.written, call.written, strict=True)}
-    for twin, tensor in zip(stand_in.written, call.written, strict=True):
-        if twin is not tensor:
-            store(tensor, twin)
-    return map_leaves(result, lambda tensor: real[id(tensor)] if id(tensor) in real else back(tensor))
+    originals = {}
+    for copy, tensor in zip(stand_in.written, call.written, strict=True):
+        originals[id(copy)] = tensor
+        if copy is not tensor:
+            store(tensor, copy)
+    return map_leaves(result, lambda tensor: originals[id(tensor)] if id(tensor) in originals else back(tensor))
 
 
-def store(destination: Tensor, value: Tensor) -> None:
-    """Copy in separate steps, since mps has had faults in copies that also cast or have an offset."""
-    if destination.shape != value.shape:
-        destination.resize_(value.shape)
-    destination.copy_(move(value, destination.device, destination.dtype))
+def as_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def complete(call: Call, partial: Any, full: Any = None) -> Any:
-    """Add the saved state that our own references leave out: that of the result `full`, or placeholders."""
-    returns = _compat.schema(call.op).returns
-    if not isinstance(partial, tuple) or len(partial) >= len(returns):
-        return partial
-    if full is None:
-        full = [torch.empty(0, device=call.device) if "Tensor" in str(r.type) else 0 for r in returns]
-    return (*partial, *full[len(partial) :])
+def predicted_result(call: Call) -> object:
+    """Return the call's result as meta tensors, which is what the compiler counts on; or None if torch cannot tell."""
+    key = call.signature()
+    if key not in _layouts:
+        if len(_layouts) >= _MAX_LAYOUTS:
+            _layouts.clear()
+        try:
+            with modes.all_hidden(), torch.no_grad():
+                _layouts[key] = call.map(as_meta).run()
+        except Exception:
+            _layouts[key] = None
+    return _layouts[key]
 
 
-def on_cpu(call: Call, host: Call | None = None, full: Any = None) -> Any:
-    """The call's result and side effects, computed on the CPU.
+def laid_out_like(result: T, model: object, call: Call) -> T:
+    """Give each new tensor of `result` the dtype and strides of the tensor at its place in `model`."""
+    if isinstance(result, (list, tuple)) and isinstance(model, (list, tuple)):
+        laid_out = functools.partial(laid_out_like, call=call)
+        return type(result)([*map(laid_out, result, model), *result[len(model) :]])
+    if not isinstance(result, Tensor) or not isinstance(model, Tensor) or result.shape != model.shape:
+        return result
+    if (result.dtype, result.stride()) == (model.dtype, model.stride()) or _is_among(result, call.written):
+        return result
+    if 0 in model.stride() and model.numel() > 1:  # an expanded tensor takes no write
+        return result.to(model.dtype)  # type: ignore[return-value]
+    return result.new_empty_strided(model.shape, model.stride(), dtype=model.dtype).copy_(result)  # type: ignore[return-value]
 
-    If the call has already run, `host` holds its inputs as they were, and `full` its result.
-    """
-    device = call.result_device
-    if not call.is_random or call.name in references.OWN:
-        with exact_cpu():
-            partial = through(call, host or to_host(call), references.run, lambda tensor: move(tensor, device))
-        return complete(call, partial, full)
-    # Seed from the device's stream and leave the CPU's alone, so that replaying the one replays the draw.
-    seed = torch.empty((), dtype=torch.int32, device=call.device).random_(generator=call["generator"]).item()
-    host = host or to_host(call)
-    host = host.replace(generator=None) if call["generator"] is not None else host
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(seed))
-        return through(call, host, Call.run, lambda tensor: move(tensor, device))
+
+def _is_among(tensor: Tensor, others: object) -> bool:
+    return any(tensor is other for other in tensors_in(others))

@@ -1,92 +1,175 @@
-"""The dispatch mode under every watcher: it shows each op that really runs, and changes nothing itself."""
+"""The dispatch mode under every audit and check, which changes no result, and the one way to suspend interception."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from devicesafe import _compat
-from devicesafe._compat import OpOverload
+from torch.overrides import TorchFunctionMode
+
+from devicesafe._compat import dispatcher, modes
+from devicesafe._compat.dispatcher import OpOverload
 from devicesafe._dispatch.call import Call
 
+COMPILED = modes.OpaqueCallHooks.COMPILED
+# How a mode describes what it does not understand. Such work runs as in stock.
+_UNUSUAL_TENSORS = "its tensors are sparse, nested, quantised or of a subclass"
+_NO_DATA = "the memory of one of its tensors has been freed"
+_HIGHER_ORDER = "it is a higher-order op, which runs functions of its own"
 
-class _Current(threading.local):
-    """What this thread is in the middle of."""
 
-    watch: Any = None  # the innermost watcher; it has `suspended()`
-    aside = 0  # above 0 inside a metric or a check, where repairs do not apply
-    handled: tuple[str, ...] = ()  # ops that a repair is already dealing with
+class _ThreadState(threading.local):
+    suspensions = 0  # the number of `suspended` blocks that this thread is in
 
-    @contextlib.contextmanager
-    def standing_aside(self) -> Iterator[None]:
-        self.aside += 1
-        try:
+
+thread_state = _ThreadState()
+
+
+@contextlib.contextmanager
+def suspended(hide_ops: bool = False) -> Iterator[None]:
+    """Let this thread's ops run as in stock: no repair applies, and the modes that are active now pass ops on.
+
+    A wrapped metric runs in such a block, since it decides for itself. `hide_ops` is for our own work, such as a
+    check: no mode at all sees those ops, not the user's and not that of `audit()`.
+    """
+    thread_state.suspensions += 1
+    try:
+        with modes.all_hidden() if hide_ops else contextlib.nullcontext():
             yield
-        finally:
-            self.aside -= 1
-
-    @contextlib.contextmanager
-    def handling(self, op: str) -> Iterator[None]:
-        outer, self.handled = self.handled, (*self.handled, op)
-        try:
-            yield
-        finally:
-            self.handled = outer
+    finally:
+        thread_state.suspensions -= 1
 
 
-current = _Current()
+class FunctionMode(TorchFunctionMode):
+    """The base of our function modes, which are kept out of compiled code as our dispatch modes are."""
 
 
-class Watcher:
-    """A mode that stands aside inside a wrapped metric, which decides for itself."""
+class OpMode(modes.TorchDispatchMode):
+    """Subclasses implement `handle`. Enter a mode through `active`.
 
-    paused = False
+    A wrapped metric checks itself, so a mode passes its ops on unless it is made with `sees_into_metrics`.
+    """
 
-    @contextlib.contextmanager
-    def active(self: Any) -> Iterator[None]:
-        outer, current.watch = current.watch, self
-        try:
-            with self:
-                yield
-        finally:
-            current.watch = outer
+    def __init__(self, *, sees_into_metrics: bool = False) -> None:
+        super().__init__()
+        self._sees_into_metrics = sees_into_metrics
+        self._suspensions = thread_state.suspensions
+        self._is_finished = False
 
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        self.paused, current.watch = True, None
-        try:
-            yield
-        finally:
-            self.paused, current.watch = False, self
-
-
-class OpMode(Watcher, _compat.TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Watch the block. Compiled functions run eagerly in it, and are compiled as before after it."""
-        with _compat.force_eager(), _compat.subclasses_allowed(), super().active():
-            yield
-
-    def handle(self, call: Call) -> Any:
+    def handle(self, call: Call) -> object:
         """Run a call on ordinary tensors, and return its result."""
         raise NotImplementedError
 
-    def passed_over(self, call: Call) -> None:
-        """Note a call on sparse, nested, quantised or subclassed tensors, which runs as it is."""
+    def wants_whole(self, call: Call) -> bool:
+        """Return whether to `handle` a composite op itself, in place of the ops that it is made of."""
+        return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paused or not isinstance(func, OpOverload):
-            return func(*args, **(kwargs or {}))
+    def note_skipped(self, name: str, why: str) -> None:
+        """Hear of an op that ran as in stock and unseen. `name` is `COMPILED` for compiled code."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Watch this thread, and the backward passes that it starts, for the length of the block."""
+        with _opaque_calls.installed(), modes.subclasses_allowed():
+            # Beneath the user's modes, which pop whatever is on top when they end.
+            self._is_finished = False
+            stack = modes.dispatch_modes()
+            ours = [mode for mode in stack if isinstance(mode, OpMode)]
+            modes.set_dispatch_modes([*ours, self, *_foreign(stack)])
+            try:
+                yield
+            finally:
+                self._is_finished = True
+                modes.set_dispatch_modes([mode for mode in modes.dispatch_modes() if mode is not self])
+
+    @property
+    def is_watching(self) -> bool:
+        if self._is_finished:
+            return False
+        return self._sees_into_metrics or thread_state.suspensions <= self._suspensions
+
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         call = Call(func, args, kwargs)
-        if not call.is_plain:
-            self.passed_over(call)
+        if modes.is_tracing():
             return call.run()
-        if _compat.is_composite(func, call.device.type):
-            # In inference mode composites arrive whole: `pad`, where rules name `constant_pad_nd`.
-            with self:
-                return _compat.open_composite(func, call.device.type, args, call.kwargs)
-        return call.run() if call.info.is_view else self.handle(call)
+        # The caller's `__torch_function__` handlers have had their turn, unless Python code inside the op needs them.
+        hides_functions = call.name.startswith("aten::") and not types
+        has_device_inputs = not all(tensor.is_cpu for tensor in call.tensors)
+        with (
+            modes.callers_state(func, call.device.type, has_device_inputs),
+            modes.no_torch_function() if hides_functions else contextlib.nullcontext(),
+        ):
+            return self._dispatch(call)
+
+    def _dispatch(self, call: Call) -> object:
+        if not self.is_watching:
+            return call.run()
+        if modes.is_in_compiled_backward():
+            self.note_skipped(COMPILED, "")
+            return call.run()
+        if not call.is_dense:
+            if not call.schema.is_view and call.device.type != "meta":
+                self.note_skipped(call.name, _UNUSUAL_TENSORS)
+            return call.run()
+        if dispatcher.is_composite(call.op, call.device.type) and not self.wants_whole(call):
+            return self._watch_parts(call)
+        if call.schema.is_view:
+            return call.run()
+        if not all(map(modes.has_data, call.tensors)):
+            self.note_skipped(call.name, _NO_DATA)
+            return call.run()
+        return self.handle(call)
+
+    def _watch_parts(self, call: Call) -> object:
+        """Open a composite. In inference mode they arrive whole: `pad`, where rules name `constant_pad_nd`."""
+        outer = modes.dispatch_modes()
+        modes.push(self)
+        try:
+            return dispatcher.run_composite(call.op, call.device.type, call.args, call.kwargs)
+        finally:
+            modes.set_dispatch_modes(outer)
+
+
+def is_busy() -> bool:
+    """Return whether this thread is being watched already, or is in a `suspended` block."""
+    return thread_state.suspensions > 0 or _has_our_modes()
+
+
+def _has_our_modes() -> bool:
+    return any(isinstance(mode, OpMode) for mode in modes.dispatch_modes())
+
+
+def _foreign(stack: list[modes.TorchDispatchMode]) -> list[modes.TorchDispatchMode]:
+    return [mode for mode in stack if not isinstance(mode, OpMode)]
+
+
+@contextlib.contextmanager
+def _without_our_modes(name: str) -> Iterator[None]:
+    """Take our modes off this thread's stacks for a compiled function or a higher-order op.
+
+    Under a mode, Dynamo would run the function eagerly, or compile it a second time.
+    """
+    stack, functions = modes.dispatch_modes(), modes.function_modes()
+    for mode in stack:
+        if isinstance(mode, OpMode) and mode.is_watching:
+            mode.note_skipped(name, _HIGHER_ORDER)
+    modes.set_dispatch_modes(_foreign(stack))
+    modes.set_function_modes([mode for mode in functions if not isinstance(mode, FunctionMode)])
+    try:
+        yield
+    finally:
+        modes.set_dispatch_modes(stack)
+        modes.set_function_modes(functions)
+
+
+def _leave_modes_in_child() -> None:
+    """Keep a forked worker out of an audit that its parent is in, and will end without it."""
+    modes.set_dispatch_modes(_foreign(modes.dispatch_modes()))
+
+
+_opaque_calls = modes.OpaqueCallHooks(_has_our_modes, _without_our_modes)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_modes_in_child)

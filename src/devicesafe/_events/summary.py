@@ -4,41 +4,49 @@ from __future__ import annotations
 
 import logging
 import sys
+from pathlib import Path
 
-from devicesafe import _events
-from devicesafe._errors import counted, plain
-from devicesafe._events import Event, Key
+from devicesafe._events import recording
+from devicesafe._events.event import LEVELS, Event, EventKey
+from devicesafe._text import counted, escape_controls, first_few
 
 _NAMES_SHOWN = 4
-shown: set[Key] = set()  # the events that a summary has had
+_shown: set[EventKey] = set()
 
 
-def show(stage: str, events: list[Event], metrics: int, steps: int, log: object) -> None:
-    """For rank 0. `metrics` were protected, `steps` were audited, and `log` is the log file's path, if any."""
-    _events.log_other_ranks()
+def was_shown(event: Event) -> bool:
+    return event.key in _shown
+
+
+def show(stage: str, events: list[Event], metrics: int, steps: int, log: Path | None) -> None:
+    """Print a stage's summary, on rank 0. `metrics` were protected, and `steps` were audited."""
     own = {event.key for event in events}
-    shown.update(own)
-    rows = {kind: [_name(e.subject, e.op) for e in events if e.kind == kind] for kind in _events.LEVELS}
-    for key, ranks in _events.elsewhere.items():
+    _shown.update(own)
+    rows = {kind: [_name(event.key) for event in events if event.kind == kind] for kind in LEVELS}
+    for key, ranks in recording.take_other_ranks().items():
         if key not in own:
-            rows[key[0]].insert(0, f"{_name(key[1], key[2])} on rank {', '.join(map(str, sorted(ranks)))}")
-    _events.elsewhere.clear()
+            rows[key.kind].insert(0, f"{_name(key)} on rank {', '.join(map(str, sorted(ranks)))}")
     number = sum(map(len, rows.values()))
-    head = f"devicesafe summary of {stage}: {counted(metrics, 'metric')} protected"
-    head += f", {counted(steps, 'step')} audited" if steps else ""
-    lines = [f"{head}, {counted(number, 'event') if number else 'no events'}."]
-    for kind, names in rows.items():
-        more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        if names:
-            lines.append(plain(f"  {kind:<10}{', '.join(names[:_NAMES_SHOWN])}{more}"))
+    facts = [f"{counted(metrics, 'metric')} protected"]
+    if steps:
+        facts.append(f"{counted(steps, 'step')} audited")
+    facts.append(counted(number, "event") if number else "no events")
+    lines = [f"devicesafe summary of {stage}: {', '.join(facts)}."]
+    lines += [
+        f"  {kind:<10}{first_few(list(dict.fromkeys(names)), _NAMES_SHOWN)}" for kind, names in rows.items() if names
+    ]
     if number:
-        lines.append(plain(f"  Details: devicesafe.events(){f', or {log}' if log else ''}"))
-    logger = _events.logger
+        lines.append(f"  Details: devicesafe.events(), or {log}" if log else "  Details: devicesafe.events()")
+    _print("\n".join(map(escape_controls, lines)))
+
+
+def _name(key: EventKey) -> str:
+    return f"{key.subject} ({key.op})" if key.op else key.subject
+
+
+def _print(text: str) -> None:
+    logger = recording.logger
     if logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO):
-        print("\n".join(lines), file=sys.stderr)  # nobody has set up logging, which would hide it
+        print(text, file=sys.stderr)  # nobody has set up logging, which would hide it
     else:
-        logger.info("%s", "\n".join(lines))
-
-
-def _name(subject: str, op: str | None) -> str:
-    return f"{subject} ({op})" if op else subject
+        logger.info("%s", text)

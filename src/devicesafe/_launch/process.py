@@ -7,53 +7,57 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from devicesafe import _compat, _config, _events
-from devicesafe._compat.patching import patched
-from devicesafe._config import Config
-from devicesafe._context import Scope
+from devicesafe import _patches
+from devicesafe._compat import devices
+from devicesafe._compat.inventory import Feature
+from devicesafe._config import Config, sources
+from devicesafe._context import RunContext
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import summary
-from devicesafe._launch.script_audits import LoopAudits
+from devicesafe._events import recording, summary
+from devicesafe._launch.script_audits import ScriptAuditHooks
 from devicesafe._repair.repairer import Repairer
 
-_process: Process | None = None
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 
 def protect() -> None:
     """Start, and cover the libraries that have been imported since the last call."""
-    global _process
-    if _config.switch() is not False:
-        _process = _process or Process()
-        _process.cover_imports()
+    if not sources.is_switched_off():
+        _this_process().cover_imports()
 
 
-def add_device(kind: str) -> None:
-    """Tell the protection, if there is any, of a kind of device that has come into use."""
-    if _process is not None:
-        _process.add_device(kind)
+@functools.cache
+def _this_process() -> ProtectedProcess:
+    return ProtectedProcess()
 
 
-class Process:
+class ProtectedProcess:
     def __init__(self) -> None:
-        self.scope = Scope(Config())
-        self.metrics = 0  # that were used outside any trainer
-        self._uncovered = {"torchmetrics": self._cover_metrics, "composer": self._cover_composer}
+        self._context = RunContext(Config())
+        self._metrics_used = 0  # outside any trainer
+        self._uncovered: dict[str, Callable[[], None]] = {
+            "torchmetrics": self._cover_metrics,
+            "composer": self._cover_composer,
+            "torch_xla": functools.partial(self._add_device, "xla"),
+        }
         self._stack = contextlib.ExitStack()  # never closed: the script's own exit handlers are protected too
-        self._repairer = self._stack.enter_context(Repairer(self.scope, ["cpu"]))
-        self._audits = LoopAudits(self.scope, self._repairer)
+        self._repairer = Repairer(self._context, watches_steps=False)
+        self._stack.enter_context(self._repairer.active(["cpu"]))
+        self._audits = ScriptAuditHooks(self._context, self._repairer)
+        self._stack.enter_context(self._audits.installed())
         if torch.backends.mps.is_available():
-            self.add_device("mps")
+            self._add_device("mps")
         # Asking for CUDA would start its driver, before the script has chosen its GPUs or forked.
-        for kind in ("cuda", "xpu"):
-            _compat.when_initialised(kind, functools.partial(self.add_device, kind))
+        devices.on_first_use(self._add_device)
         atexit.register(self._finish)
 
-    def add_device(self, kind: str) -> None:
-        self._repairer.add_device(kind)
+    def _add_device(self, device_type: str) -> None:
+        self._repairer.add_device(device_type)
         self._audits.arm()
 
     def cover_imports(self) -> None:
@@ -61,36 +65,44 @@ class Process:
             self._uncovered.pop(name)()
 
     def _cover_metrics(self) -> None:
-        from devicesafe._compat import metrics as tm
+        from devicesafe._compat import torchmetrics as tm_compat
         from devicesafe._metrics import wrapping
+        from devicesafe._metrics.runtime import runtime_of
 
-        def first_call(metric: tm.Metric) -> None:
-            self.metrics += 1
-            wrapping.survey(metric)
+        def on_first_call(metric: Metric) -> None:
+            self._metrics_used += 1
+            if (runtime := runtime_of(metric)) is not None:
+                runtime.inspect(metric)
 
-        self._stack.enter_context(tm.on_birth(lambda metric: wrapping.adopt(metric, self.scope, first_call)))
+        if self._context.supports(Feature.METRICS):
+            wrap = functools.partial(wrapping.wrap_unfinished, context=self._context, on_first_call=on_first_call)
+            self._stack.enter_context(tm_compat.on_metric_created(wrap))
 
     def _cover_composer(self) -> None:
         trainer = getattr(sys.modules["composer"], "Trainer", None)
         if trainer is not None and trainer.__module__.startswith("composer.trainer"):  # else a namesake
-            self._stack.enter_context(patched(trainer, "__init__", _with_callback(trainer.__init__)))
+            self._stack.enter_context(_patches.wrapped(trainer, "__init__", _with_callback))
 
     def _finish(self) -> None:
         with contextlib.suppress(DeviceSafeError):  # it is too late to stop the script; the event is there
             self._repairer.between_steps()
         self._audits.finish()
-        events = [event for event in _events.events() if event.key not in summary.shown]
-        file = self.scope.log_file()
-        if events or self.metrics or self._audits.steps:  # else it is a launcher, a worker, or a trainer has spoken
-            if file is not None:
-                file.start()
-            if not _compat.global_rank():
-                summary.show("the script", events, self.metrics, self._audits.audited, file and file.path)
+        events = [event for event in recording.events() if not summary.was_shown(event)]
+        # Print nothing if this process did no protected work, or a Trainer has already printed its summary.
+        if not (events or self._metrics_used or self._audits.optimizer_steps):
+            return
+        log = self._context.log_file()
+        if log is not None:
+            log.start()
+        if self._context.rank == 0:
+            summary.show(
+                "the script", events, self._metrics_used, self._audits.audited_steps, None if log is None else log.path
+            )
 
 
 def _with_callback(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
-    def with_callback(self: Any, *args: Any, callbacks: Any = None, **kwargs: Any) -> None:
+    def with_callback(self: object, *args: object, callbacks: object = None, **kwargs: object) -> None:
         from composer.utils import ensure_tuple
 
         from devicesafe.composer import DeviceSafe

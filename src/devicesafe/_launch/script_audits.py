@@ -9,164 +9,185 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from devicesafe import _compat
-from devicesafe._audit.steps import StepAudits
-from devicesafe._compat import compiler
-from devicesafe._compat.patching import patched
-from devicesafe._context import Scope
-from devicesafe._dispatch import call_site
-from devicesafe._dispatch.mode import current
+from devicesafe import _patches
+from devicesafe._audit.schedule import StepScheduler
+from devicesafe._compat import dynamo
+from devicesafe._context import RunContext
+from devicesafe._dispatch import call_site, mode
+from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
+from devicesafe._events import Code
 from devicesafe._repair.repairer import Repairer
 
-MAX_CALLS = 64  # of modules in one step; more means that no optimizer is coming
-PATIENCE = 8  # calls that are due no audit, after which modules are left alone until the budget has earned one
+MAX_MODULE_CALLS = 64  # in one step; more means that no optimizer is coming
+MAX_IDLE_CALLS = 8  # that are due no audit, after which modules are left alone until the budget has earned one
 
 
-class LoopAudits:
+class ScriptAuditHooks:
     """`nn.Module.__call__` is patched only while it is armed, which is when an audit may be due."""
 
-    def __init__(self, scope: Scope, repairer: Repairer) -> None:
-        self.scope, self.repairer = scope, repairer
-        self.steps = 0  # of optimizers, outside any trainer
-        self._by_device: dict[torch.device, StepAudits] = {}
-        self._open: StepAudits | None = None
-        self._patches: contextlib.ExitStack | None = None
-        self._stepping: tuple[Any, contextlib.ExitStack] | None = None
-        self._calls = self._misses = 0
-        self._is_off = False
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
-        self.arm()
+    def __init__(self, context: RunContext, repairer: Repairer) -> None:
+        self._context, self._repairer = context, repairer
+        self.optimizer_steps = 0  # outside any trainer
+        self._schedulers: dict[torch.device, StepScheduler] = {}
+        self._open: StepScheduler | None = None
+        self._armed: contextlib.ExitStack | None = None
+        self._stepping: tuple[Optimizer, contextlib.ExitStack] | None = None
+        self._module_calls = self._idle_calls = 0
+        self._is_off = not context.can_watch_ops
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            _patches.shared(
+                "hook before optimizers' steps", lambda: register_optimizer_step_pre_hook(self._before_step).remove
+            ),
+            after_optimizer_steps(self._after_step),
+        ):
+            self.arm()
+            yield
 
     @property
-    def audited(self) -> int:
-        return sum(each.audits for each in self._by_device.values())
+    def audited_steps(self) -> int:
+        return sum(scheduler.audited_steps for scheduler in self._schedulers.values())
 
     def arm(self) -> None:
-        is_wanted = any(self.scope.audits(torch.device(kind)) for kind in self.repairer.device_types)
-        if self._patches is not None or self._is_off or not is_wanted:
+        is_wanted = any(self._context.should_audit(torch.device(kind)) for kind in self._repairer.device_types)
+        if self._armed is not None or self._is_off or not is_wanted:
             return
-        stock_call, stock_backward = torch.nn.Module.__call__, torch.autograd.backward
-
-        @functools.wraps(stock_call)
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if _compat.is_compiling() or not self._is_due(module, (args, kwargs)):
-                return stock_call(module, *args, **kwargs)
-            try:
-                with self._watching():
-                    return stock_call(module, *args, **kwargs)
-            finally:
-                if self._calls >= MAX_CALLS or (self._calls == 1 and not torch.is_grad_enabled()):
-                    self._end()
-
-        @functools.wraps(stock_backward)
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            if _compat.is_compiling():
-                return stock_backward(*args, **kwargs)
-            with self._watching():
-                return stock_backward(*args, **kwargs)
-
-        self._patches, self._misses = contextlib.ExitStack(), 0
-        self._patches.enter_context(patched(torch.nn.Module, "__call__", call))
-        self._patches.enter_context(patched(torch.autograd, "backward", backward))
-        self._patches.enter_context(compiler.before_module_is_compiled(self._give_way_to_compiler))
+        self._armed, self._idle_calls = contextlib.ExitStack(), 0
+        self._armed.enter_context(_patches.wrapped(torch.nn.Module, "__call__", self._wrap_module_call))
+        self._armed.enter_context(_patches.wrapped(torch.autograd, "backward", self._wrap_backward))
+        self._armed.enter_context(dynamo.before_module_is_compiled(self._give_way_to_compiler))
 
     def _disarm(self) -> None:
-        patches, self._patches = self._patches, None
-        if patches is not None:
-            patches.close()
+        armed, self._armed = self._armed, None
+        if armed is not None:
+            armed.close()
+
+    def _wrap_module_call(self, original: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(original)
+        def call(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+            if dynamo.is_compiling() or not self._is_due(module, (args, kwargs)):
+                return original(module, *args, **kwargs)
+            try:
+                with self._watching():
+                    return original(module, *args, **kwargs)
+            finally:
+                is_inference = self._module_calls == 1 and not torch.is_grad_enabled()
+                if is_inference or self._module_calls >= MAX_MODULE_CALLS:
+                    self._end_step()
+
+        return call
+
+    def _wrap_backward(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def backward(*args: object, **kwargs: object) -> None:
+            if dynamo.is_compiling():
+                return original(*args, **kwargs)
+            with self._watching():
+                return original(*args, **kwargs)
+
+        return backward
 
     def _give_way_to_compiler(self) -> None:
-        self._end()
+        self._end_step()
         self._disarm()
         self._is_off = True
         message = "Steps are not audited, because the script compiles. Check the model with devicesafe.compare()."
-        self.scope.emit("unchecked", "model", self.repairer.device_types[-1], message)
+        self._context.emit(Code.SCRIPT_COMPILES, "model", self._repairer.device_types[-1], message)
 
     def _is_free(self) -> bool:
-        """False inside a watched stretch, a metric, a trainer or a tracer, and in other threads."""
-        is_busy = current.watch is not None or current.aside or not self.repairer.is_innermost
-        return not (is_busy or torch.jit.is_tracing()) and threading.current_thread() is threading.main_thread()
+        """Return False inside a watched stretch, a metric, a trainer or a tracer, and in other threads."""
+        if mode.is_busy() or not self._repairer.is_innermost or torch.jit.is_tracing():
+            return False
+        return threading.current_thread() is threading.main_thread()
 
-    def _is_due(self, module: torch.nn.Module, batch: Any) -> bool:
-        if not self.repairer.is_innermost:
+    def _is_due(self, module: torch.nn.Module, batch: object) -> bool:
+        """Return whether to watch a module's call. It may open a step, and may disarm the hooks."""
+        if not self._repairer.is_innermost:
             self._disarm()
-        if self._patches is None or not self._is_free() or not compiler.is_eager() or len(call_site.modules()) > 0:
+        if self._armed is None or not self._is_free() or call_site.running_modules():
+            return False
+        if dynamo.is_fx_tracing() or dynamo.is_inside_compiled_function():
             return False
         weight = next(module.parameters(), None)
         if weight is None or weight.is_meta:  # a loss, a metric or a transform: part of a step, if one is open
             return self._open is not None
-        if any(map(compiler.is_compiled, module.modules())):
+        if any(map(dynamo.is_compiled, module.modules())):
             self._give_way_to_compiler()
             return False
         if self._open is None:
-            if weight.device not in self._by_device:
-                self._by_device[weight.device] = StepAudits(self.scope, self.repairer, None, weight.device)
-            audits = self._by_device[weight.device]
-            self._open = audits if audits.open(batch, torch.is_grad_enabled()) else None
-        self._misses = 0 if self._open else self._misses + 1
-        self._calls += self._open is not None
-        if self._misses >= PATIENCE:
+            self._open_step(weight.device, batch)
+        if self._open is not None:
+            self._module_calls, self._idle_calls = self._module_calls + 1, 0
+            return True
+        self._idle_calls += 1
+        if self._idle_calls >= MAX_IDLE_CALLS:
             self._disarm()
-        return self._open is not None
+        return False
 
-    def _watching(self) -> contextlib.AbstractContextManager[None]:
-        return self._open.auditor.active() if self._open and self._is_free() else contextlib.nullcontext()
+    def _open_step(self, device: torch.device, batch: object) -> None:
+        if device not in self._schedulers:
+            self._repairer.add_device(device.type)
+            self._schedulers[device] = StepScheduler(self._context, self._repairer, None, device)
+        if self._context.should_audit(device) and self._schedulers[device].open(batch, torch.is_grad_enabled()):
+            self._open = self._schedulers[device]
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if _compat.is_compiling() or self._open is None:
+    def _watching(self) -> AbstractContextManager[None]:
+        return self._open.watching() if self._open is not None and self._is_free() else contextlib.nullcontext()
+
+    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if dynamo.is_compiling() or self._open is None:
             return
-        self._leave_step(optimizer)  # an exception may have ended its last one
+        self._leave_optimizer(optimizer)  # an exception may have ended its last step
         if self._stepping is None:
             self._stepping = optimizer, contextlib.ExitStack()
             self._stepping[1].enter_context(self._watching())
 
-    def _leave_step(self, optimizer: Any) -> None:
+    def _leave_optimizer(self, optimizer: Optimizer | None) -> None:
         if self._stepping is not None and optimizer in (None, self._stepping[0]):
             self._stepping[1].close()
             self._stepping = None
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if _compat.is_compiling():
-            return
-        self._leave_step(optimizer)
+    def _after_step(self, optimizer: Optimizer) -> None:
+        self._leave_optimizer(optimizer)
         if not self._is_free():
             return
-        self.steps += 1
+        self.optimizer_steps += 1
         if self._open is not None:
             self._open.count_step(optimizer)
-            self._end()
-        if self._patches is not None and compiler.graphs_compiled():
+            self._end_step()
+        weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
+        if self._armed is not None and dynamo.graphs_compiled() > 0:
             self._give_way_to_compiler()
-        elif self._is_on_a_new_device(optimizer) or any(each.wants_step for each in self._by_device.values()):
+        elif weight is not None and weight.device not in self._schedulers:
+            self._repairer.add_device(weight.device.type)
+            self.arm()
+        elif any(scheduler.wants_audit for scheduler in self._schedulers.values()):
             self.arm()
 
-    def _is_on_a_new_device(self, optimizer: Any) -> bool:
-        weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
-        return weight is not None and weight.device not in self._by_device
-
-    def _end(self) -> None:
-        audits, self._open, self._calls = self._open, None, 0
-        if audits is not None:
-            audits.end()
-            audits.auditor.places = call_site.Places(None)  # it would keep the script's models alive
+    def _end_step(self) -> None:
+        scheduler, self._open, self._module_calls = self._open, None, 0
+        if scheduler is not None:
+            scheduler.end()
 
     def finish(self) -> None:
-        self._leave_step(None)
-        self._end()
-        if self._patches is not None and compiler.graphs_compiled():  # in torch 2.2 that turns optimizers' hooks off
+        self._leave_optimizer(None)
+        self._end_step()
+        if self._armed is not None and dynamo.graphs_compiled() > 0:  # in torch 2.2 that turns optimizers' hooks off
             self._give_way_to_compiler()
         self._disarm()
-        for device, audits in self._by_device.items():
-            audits.finish()
-            if audits.audits:
+        for device, scheduler in self._schedulers.items():
+            scheduler.finish()
+            if scheduler.audited_steps > 0:
                 message = (
                     "Audits covered modules, backward passes and optimizers, and not the forward ops between them, "
                     "such as a loss function's. `with devicesafe.audit():` around a step covers all of it."
                 )
-                self.scope.emit("unchecked", "script", device, message)
+                self._context.emit(Code.SCRIPT_GAPS, "script", device, message)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from devicesafe._compat.metrics import Metric
-from devicesafe._metrics.precision import WIDER
+from devicesafe._compat.torchmetrics import Metric
+from devicesafe._metrics.precision import WIDER, Floor
 
 PIECE = 3 << 20  # elements: 12 MiB in float32. The allocator may hold four times that
 
@@ -22,22 +21,18 @@ Pieces = list[tuple[Tensor, Tensor]]
 Split = Callable[..., Pieces | None]  # takes the arguments of `update`; None if they are not as expected
 
 
-def is_large(args: Any, kwargs: Any, floor: torch.dtype | None) -> bool:
-    """Whether the scores, which come first, are too many to widen at once."""
-    scores = args[0] if args else kwargs.get("preds", kwargs.get("output"))
-    if type(scores) is not Tensor:
-        scores = _logits(scores)
-        if type(scores) is not Tensor:
-            return False
-    return scores.numel() > PIECE and scores.dtype in WIDER[floor]
+def is_large(args: Sequence[object], kwargs: Mapping[str, object], floor: Floor) -> bool:
+    """Return whether the scores, which come first, are too many to widen at once."""
+    scores = _logits(args[0] if args else kwargs.get("preds", kwargs.get("output")))
+    return type(scores) is Tensor and scores.numel() > PIECE and scores.dtype in WIDER[floor]
 
 
-def _logits(output: Any) -> Any:
+def _logits(output: object) -> object:
     return output.get("logits") if isinstance(output, Mapping) else output
 
 
-def _pieces(scores: Any, target: Any, dims: int) -> Pieces | None:
-    """Views of both tensors, cut along their first `dims` dimensions."""
+def _pieces(scores: Tensor, target: object, dims: int) -> Pieces | None:
+    """Return views of both tensors, cut along their first `dims` dimensions."""
     if not isinstance(target, Tensor) or scores.dim() < dims or scores.shape[:dims] != target.shape[:dims]:
         return None
     if scores.layout != torch.strided or not dims:
@@ -50,15 +45,15 @@ def _pieces(scores: Any, target: Any, dims: int) -> Pieces | None:
     return [(scores[index], target[index]) for index in itertools.product(*cuts)]
 
 
-def _samples(preds: Any = None, target: Any = None, *args: Any, **kwargs: Any) -> Pieces | None:
+def _samples(preds: object = None, target: object = None, *args: object, **kwargs: object) -> Pieces | None:
     return None if args or kwargs or not isinstance(preds, Tensor) else _pieces(preds, target, 1)
 
 
-def _tokens(preds: Any = None, target: Any = None, *args: Any, **kwargs: Any) -> Pieces | None:
+def _tokens(preds: object = None, target: object = None, *args: object, **kwargs: object) -> Pieces | None:
     return None if args or kwargs or not isinstance(preds, Tensor) else _pieces(preds, target, preds.dim() - 1)
 
 
-def _outputs(output: Any = None, target: Any = None, *args: Any, **kwargs: Any) -> Pieces | None:
+def _outputs(output: object = None, target: object = None, *args: object, **kwargs: object) -> Pieces | None:
     return _tokens(_logits(output), target, *args, **kwargs)
 
 
@@ -73,7 +68,7 @@ _SPLITS: dict[tuple[str, str], Split] = {
 
 
 def split_for(metric: Metric) -> Split | None:
-    """None unless `update` and `forward` are the very functions that were found additive."""
+    """Return None unless `update` and `forward` are the very functions that were found additive."""
     update, forward = type(metric).update, getattr(type(metric).forward, "__wrapped__", None)
     if forward is not Metric.forward or getattr(inspect.unwrap(metric.update), "__func__", None) is not update:
         return None

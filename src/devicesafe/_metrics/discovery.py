@@ -4,70 +4,99 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
+import sys
 import types
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
 from devicesafe import _trees
-from devicesafe._compat import metrics as tm
+from devicesafe._compat import modules
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Metric, MetricCollection
+from devicesafe._dispatch.call_site import INSTALLED
 
 _PLAIN_DEPTH = 6  # of containers and objects, below a module
 _LONG = 256  # a container with no metric among its first items is taken for data
-_FOREIGN = ("torch.", "numpy", "pandas", "logging", "threading", "transformers.", "tokenizers", "datasets.")
-_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "composer.")
+# Their objects hold no metric of the user's, or lead back to everything.
+_LIBRARIES = frozenset({"torch", "numpy", "pandas", "logging", "threading", "transformers", "tokenizers", "datasets"})
+_FRAMEWORKS = frozenset({"lightning", "pytorch_lightning", "lightning_fabric", "composer"})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.Tensor, torch.utils.data.Dataset)
+_CONTAINERS = (dict, collections.UserDict, list, tuple, set, frozenset, collections.deque)
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Found:
-    metric: tm.Metric | tm.MetricCollection
+class FoundMetric:
+    metric: Metric | MetricCollection
     path: str
-    registered: bool  # reached through submodules alone, so that its owner moves it
+    is_submodule: bool  # reached through submodules alone, so that its owner moves it
 
 
-def find(roots: Mapping[str, Any]) -> list[Found]:
-    """Each Metric and MetricCollection under `roots`, once, by its shortest path through submodules if it has one."""
-    found: list[Found] = []
+class _Visit(NamedTuple):
+    node: object
+    path: str
+    is_submodule: bool
+    depth: int
+
+
+def find(roots: Mapping[str, object], skip: Container[int] = ()) -> Iterator[FoundMetric]:
+    """Yield each Metric and MetricCollection under `roots` once, by its shortest path through submodules if it has one.
+
+    Objects whose ids are in `skip` are not looked into.
+    """
     seen: set[int] = set()
-    queue = collections.deque((root, path, True, 0) for path, root in roots.items())
-    later: collections.deque[tuple[Any, str, bool, int]] = collections.deque()
-    while queue or later:
-        node, path, registered, depth = (queue or later).popleft()
-        if id(node) in seen or (isinstance(node, tm.Metric) and tm.is_internal(node)):
+    first = collections.deque(_Visit(root, path, True, 0) for path, root in roots.items())
+    later: collections.deque[_Visit] = collections.deque()
+    while first or later:
+        node, path, is_submodule, depth = (first or later).popleft()
+        if id(node) in seen or (isinstance(node, Metric) and tm_compat.is_internal(node)):
             continue
         seen.add(id(node))
-        if isinstance(node, (tm.Metric, tm.MetricCollection)):
-            found.append(Found(node, path or type(node).__name__, registered))
-            path = found[-1].path if isinstance(node, tm.Metric) else path
+        if isinstance(node, (Metric, MetricCollection)):
+            found = FoundMetric(node, path or type(node).__name__, is_submodule)
+            yield found
+            path = found.path if isinstance(node, Metric) else path
         if isinstance(node, torch.nn.Module):
             depth = 0
-            queue.extend((child, _join(path, name), registered, 0) for name, child in node.named_children())
+            children = (item for item in tm_compat.children(node).items() if id(item[1]) not in skip)
+            first.extend(_Visit(child, _join(path, name), is_submodule, 0) for name, child in children)
         if depth < _PLAIN_DEPTH:
-            later.extend((part, _join(path, name), False, depth + 1) for name, part in _parts(node) if _may_hold(part))
-    return found
+            parts = (item for item in _parts(node) if id(item[1]) not in skip and _may_hold_metrics(item[1]))
+            later.extend(_Visit(part, _join(path, name), False, depth + 1) for name, part in parts)
 
 
 def _join(path: str, name: object) -> str:
-    if name == "_orig_mod":  # torch.compile's wrapper
+    if name == modules.COMPILED_CHILD:
         return path
     return f"{path}.{name}" if path else str(name)
 
 
-def _may_hold(node: Any) -> bool:
-    if type(node) in _trees.ATOMS or isinstance(node, _CODE):
+def _may_hold_metrics(value: object) -> bool:
+    cls: type = type(value)
+    return _is_worth_opening(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_worth_opening(cls: type) -> bool:
+    if cls in _trees.ATOMS or issubclass(cls, _CODE):
         return False
-    return isinstance(node, torch.nn.Module) or not str(type(node).__module__).startswith(_FOREIGN + _FRAMEWORKS)
+    package = str(cls.__module__).partition(".")[0]
+    if issubclass(cls, torch.nn.Module) or (package not in _LIBRARIES and package not in _FRAMEWORKS):
+        return True
+    # A user's own package may be called `datasets` too.
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package == "datasets" and not file.startswith(INSTALLED)
 
 
-def _parts(node: Any) -> Iterable[tuple[Any, Any]]:
+def _parts(node: object) -> Iterable[tuple[object, object]]:
     if isinstance(node, torch.nn.Module):
-        states = tm.defaults(node) if isinstance(node, tm.Metric) else ()
+        states = tm_compat.defaults(node) if isinstance(node, Metric) else ()
         return [item for item in vars(node).items() if item[0] not in _MODULE_PARTS and item[0] not in states]
-    if not isinstance(node, (dict, collections.UserDict, list, tuple, set, frozenset, collections.deque)):
+    if not isinstance(node, _CONTAINERS):
         try:
             return _trees.attributes(node).items()
         except Exception:  # a proxy, or a lazy object that is not ready

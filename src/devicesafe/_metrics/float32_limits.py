@@ -7,17 +7,63 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from devicesafe._compat import metrics as tm
-from devicesafe._compat.metrics import Metric
+from devicesafe._compat.torchmetrics import Metric
+from devicesafe._events import Code
+from devicesafe._text import brief
 
-Found = tuple[str | None, str]  # the catalogue's id, and the message
 BATCH_CHECKS = 3  # values for a single batch that are checked; a value for an epoch always is
 _FLOAT64 = "Use metric_dtype='float64'"
+
+
+class Problem(NamedTuple):
+    code: Code
+    message: str
+    rule: str | None = None  # the catalogue's id
+
+
+class LimitChecks:
+    """One metric's limit, if it has one. A check that breaks is switched off, and says so."""
+
+    def __init__(self, limit: Limit | None) -> None:
+        self.limit = limit
+        self._batch_checks = 0
+
+    def fresh(self) -> LimitChecks:
+        return LimitChecks(None if self.limit is None else self.limit.fresh())
+
+    def reset(self) -> None:
+        if self.limit is not None:
+            self.limit = self.limit.fresh()
+
+    def note(self, metric: Metric, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Problem]:
+        assert self.limit is not None
+        try:
+            self.limit.note(metric, args, kwargs)
+        except Exception as error:
+            return self._switch_off(error)
+        return []
+
+    def check(self, metric: Metric, is_for_one_batch: bool) -> list[Problem]:
+        """Look for problems. That waits for the device, which a value for every batch must not keep doing."""
+        assert self.limit is not None
+        if is_for_one_batch:
+            self._batch_checks += 1
+            if self._batch_checks > BATCH_CHECKS:
+                return []
+        try:
+            return self.limit.check(metric)
+        except Exception as error:
+            return self._switch_off(error)
+
+    def _switch_off(self, error: Exception) -> list[Problem]:
+        self.limit = None
+        return [Problem(Code.LIMITS_CHECK_BROKE, f"The test for float32's limits broke, and is off ({brief(error)}).")]
 
 
 class Limit:
@@ -26,10 +72,10 @@ class Limit:
     def fresh(self) -> Limit:
         return type(self)()
 
-    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+    def note(self, metric: Metric, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Look at the arguments of an `update`."""
 
-    def check(self, metric: Metric) -> list[Found]:
+    def check(self, metric: Metric) -> list[Problem]:
         raise NotImplementedError
 
 
@@ -49,20 +95,20 @@ def for_metric(metric: Metric) -> Limit | None:
 _MULTICLASS_SCORES = {"MulticlassPrecisionRecallCurve", "MulticlassCalibrationError"}
 
 
-def _host(value: Any) -> Tensor:
+def _host(value: object) -> Tensor:
     return torch.as_tensor(value).detach().cpu().double()
 
 
 class Cancellation(Limit):
     """The variance comes from sum(y^2) - sum(y)^2 / n, which loses as many digits as mean^2 / variance has."""
 
-    def check(self, metric: Any) -> list[Found]:
+    def check(self, metric: Any) -> list[Problem]:
         if hasattr(metric, "sum_squared_target"):
             names = ("sum_squared_target", "sum_target", "num_obs")
         else:
             names = ("sum_squared_error", "sum_error", "total")
         squares, total, count = (getattr(metric, name) for name in names)
-        eps = torch.finfo(squares.dtype).eps * max(1.0, math.sqrt(tm.update_count(metric)) / 4)
+        eps = torch.finfo(squares.dtype).eps * max(1.0, math.sqrt(metric.update_count) / 4)
         squares, total, count = map(_host, (squares, total, count))
         if count < 2 or not (squares * eps > 4e-3 * (squares - total**2 / count).abs()).any():
             return []
@@ -71,15 +117,16 @@ class Cancellation(Limit):
             "The targets' mean is so far above their spread that their variance is lost in rounding, and the value "
             f"may be far off. {cure} a constant near that mean from both predictions and targets."
         )
-        return [("tm-variance-cancellation", message)]
+        return [Problem(Code.VARIANCE_LOST, message, "tm-variance-cancellation")]
 
 
 class Overflow(Limit):
-    def check(self, metric: Any) -> list[Found]:
+    def check(self, metric: Any) -> list[Problem]:
         if not _host(metric.sum_log_cosh_error).isinf().any():
             return []
         cure = "Rescale" if metric.sum_log_cosh_error.dtype == torch.float64 else f"{_FLOAT64} (up to 700), or rescale"
-        return [(None, f"Its value is infinite: cosh overflows float32 for errors above 88. {cure} the targets.")]
+        message = f"Its value is infinite: cosh overflows float32 for errors above 88. {cure} the targets."
+        return [Problem(Code.METRIC_OVERFLOW, message)]
 
 
 class Stall(Limit):
@@ -87,31 +134,31 @@ class Stall(Limit):
 
     def __init__(self, state: str) -> None:
         self.state = state
-        self.steps: collections.deque[Any] = collections.deque(maxlen=9)
+        self.steps: collections.deque[tuple[object, float]] = collections.deque(maxlen=9)
 
     def fresh(self) -> Limit:
         return Stall(self.state)
 
-    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+    def note(self, metric: Metric, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         given = dict(zip(("value", "weight"), args, strict=False), **kwargs)
         step = given.get("value") if self.state == "sum_value" else given.get("weight")
         step = 1.0 if step is None else step
         repeats = _size(given.get("value")) / max(_size(step), 1)
         self.steps.append((step.detach().sum() if isinstance(step, Tensor) else step, repeats))
 
-    def check(self, metric: Metric) -> list[Found]:
+    def check(self, metric: Metric) -> list[Problem]:
         state = getattr(metric, self.state)
         size = float(_host(state).abs().max())
-        if state.dtype != torch.float32 or not self.steps or not (size >= 2**24 or tm.update_count(metric) >= 2**20):
+        if state.dtype != torch.float32 or not self.steps or not (size >= 2**24 or metric.update_count >= 2**20):
             return []
         step = float(torch.stack([_host(step).sum().abs() * repeats for step, repeats in self.steps]).median())
         if not 0 < step < 8 * size * torch.finfo(state.dtype).eps < math.inf:
             return []
         message = f"Its float32 total has reached {size:.4g}, where updates of {step:.3g} are lost. {_FLOAT64}."
-        return [("tm-float32-count-saturation", message)]
+        return [Problem(Code.SUM_STALLED, message, "tm-float32-count-saturation")]
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return value.numel() if isinstance(value, Tensor) else 1
 
 
@@ -122,7 +169,7 @@ class Logits(Limit):
         self.ranges: list[tuple[Tensor, Tensor, int]] = []
         self.totals: list[Tensor] = []  # for each device: the scores that were taken for logits, and all scores
 
-    def note(self, metric: Metric, args: Any, kwargs: Any) -> None:
+    def note(self, metric: Metric, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         scores = args[0] if args else kwargs.get("preds")
         if isinstance(scores, Tensor) and scores.is_floating_point() and scores.numel():
             if len(self.ranges) >= 256 or (self.ranges and self.ranges[0][0].device != scores.device):
@@ -141,21 +188,24 @@ class Logits(Limit):
             self.totals.append(self.totals.pop() + total if same else total)
             self.ranges.clear()
 
-    def check(self, metric: Any) -> list[Found]:
+    def check(self, metric: Any) -> list[Problem]:
         self._fold()
         logits, scores = sum(map(_host, self.totals), torch.zeros(2, dtype=torch.float64)).tolist()
-        found: list[Found] = []
+        found: list[Problem] = []
         if logits and 1 - logits / scores > 0.005:
             message = (
                 f"It was given logits, but took {1 - logits / scores:.1%} of them for probabilities, since their whole "
                 "batch was within [0, 1]. Pass probabilities: apply sigmoid or softmax first."
             )
-            found.append((None, message))
+            found.append(Problem(Code.LOGITS_MISREAD, message))
         if logits and _tied_share(metric) > 1e-4:
             wide = metric.preds[0].dtype == torch.float64
             cure = "Rescale the scores" if wide else f"{_FLOAT64} for logits up to 36, or rescale the scores"
-            message = f"Large logits all became 0 or 1, so their order is lost and the value is off. {cure}: divide"
-            found.append(("tm-sigmoid-saturation", f"{message} them by a constant, which keeps their order."))
+            message = (
+                f"Large logits all became 0 or 1, so their order is lost and the value is off. {cure}: divide them by "
+                "a constant, which keeps their order."
+            )
+            found.append(Problem(Code.LOGITS_SATURATED, message, "tm-sigmoid-saturation"))
         return found
 
 
@@ -165,7 +215,7 @@ def _runs(sizes: tuple[int, ...]) -> list[tuple[int, int, int]]:
 
 
 def _tied_share(metric: Any) -> float:
-    """The share of (positive, negative) pairs whose scores are both exactly 1, or both 0."""
+    """Return the share of (positive, negative) pairs whose scores are both exactly 1, or both 0."""
     if getattr(metric, "thresholds", 0) is not None or not len(getattr(metric, "preds", ())):
         return 0.0
     scores, target = (

@@ -7,7 +7,6 @@ metric's own `_sync_dist` then combines what was gathered.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import json
@@ -19,48 +18,54 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from devicesafe import _compat, _events, _trees
-from devicesafe._compat import metrics as tm
-from devicesafe._compat.metrics import Metric
-from devicesafe._dispatch.mode import current
+from devicesafe import _trees
+from devicesafe._compat import distributed
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Metric, State
+from devicesafe._dispatch.mode import suspended
 from devicesafe._errors import DeviceSafeError
-from devicesafe._metrics import precision, states
-from devicesafe._metrics.guard import ATTRIBUTE, Guard
+from devicesafe._events import recording
+from devicesafe._metrics import states
+from devicesafe._metrics.runtime import ATTRIBUTE, MetricRuntime
 from devicesafe._placement import CPU, fits, move
+from devicesafe._text import dtype_name
 
-Gather = Callable[..., Any]
+Gather = Callable[..., list[Tensor]]
+Group = dist.ProcessGroup | None
 Layout = list[tuple[str, list[int]]]  # the dtype and shape of each tensor in one rank's state
 
 
-def sync(metric: Metric, combine: Callable[[Gather], None], gather: Gather | None, group: Any) -> None:
-    """Stand in for `_sync_dist`. `combine` is the class's own, and `gather` the `dist_sync_fn`."""
-    guard: Guard = vars(metric)[ATTRIBUTE]
-    gather, group = gather or tm.gather_all_tensors, group or metric.process_group
-    home = guard.lent_from or tm.home(metric)
-    with current.watch.suspended() if current.watch else contextlib.nullcontext(), current.standing_aside():
-        if gather is not tm.gather_all_tensors or not _compat.is_distributed() or not tm.reductions(metric):
+def sync(metric: Metric, combine: Callable[[Gather], None], gather: Gather | None, group: Group) -> None:
+    """Gather the states and combine them. `combine` is the class's own way, and `gather` the `dist_sync_fn`."""
+    runtime: MetricRuntime = vars(metric)[ATTRIBUTE]
+    gather, group = gather or tm_compat.gather_all_tensors, group or metric.process_group
+    placement = runtime.placement
+    target = placement.original_device or tm_compat.target_device(metric)
+    with suspended():
+        is_stock = gather is tm_compat.gather_all_tensors
+        if not (is_stock and distributed.is_distributed() and tm_compat.reductions(metric)):
             # The user's own function gets what it would get without devicesafe, if the device can hold that.
-            has_left = guard.lent_from is not None or home.type in guard.parked
-            return combine(_by_way_of(home, gather) if has_left else gather)
-        wire = _wire(group, home)
-        here = CPU if home.type in guard.parked else tm.home(metric)
-        answers, other = _exchange(metric, guard.path, group, wire, here), _by_way_of(wire, gather)
+            has_left = placement.original_device is not None or target.type in placement.cpu_fallbacks
+            combine(_by_way_of(target, gather) if has_left else gather)
+            return
+        wire = _wire(group, target)
+        here = placement.device_of_states(tm_compat.target_device(metric))
+        answers, other = _exchange(metric, runtime.options.path, group, wire, here), _by_way_of(wire, gather)
         combine(lambda tensor, group=None: answers[id(tensor)][1] if id(tensor) in answers else other(tensor, group))
-    if not guard.in_forward:
-        _events.log_other_ranks()
-    return None
+    if not runtime.calls.in_forward:
+        recording.log_other_ranks()
 
 
-def _wire(group: Any, home: torch.device) -> torch.device:
-    """The device on which tensors travel. Its type depends on the group alone, so every rank uses one backend."""
+def _wire(group: Group, target: torch.device) -> torch.device:
+    """Return the device on which tensors travel. Its type depends on the group alone, so all ranks agree."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if "cpu" in kinds:
         return CPU
-    return home if home.type == kinds[0] else torch.device(kinds[0])  # NCCL takes no CPU tensors
+    return target if target.type == kinds[0] else torch.device(kinds[0])  # NCCL takes no CPU tensors
 
 
 def _by_way_of(wire: torch.device, gather: Gather) -> Gather:
-    def routed(tensor: Tensor, group: Any = None) -> Any:
+    def routed(tensor: Tensor, group: Group = None) -> list[Tensor]:
         gathered = gather(move(tensor, wire) if fits(tensor.dtype, wire) else tensor, group=group)
         return _trees.map_tensors(gathered, lambda each: move(each, tensor.device))
 
@@ -68,12 +73,12 @@ def _by_way_of(wire: torch.device, gather: Gather) -> Gather:
 
 
 def _exchange(
-    metric: Metric, path: str, group: Any, wire: torch.device, here: torch.device
+    metric: Metric, path: str, group: Group, wire: torch.device, here: torch.device
 ) -> dict[int, tuple[Tensor, list[Tensor]]]:
-    """Gather the states. Returns what `dist_sync_fn` must answer for each tensor that is now in them, by its id."""
-    reductions = tm.reductions(metric)
+    """Gather the states. Return what `dist_sync_fn` must answer for each tensor that is now in them, by its id."""
+    reductions = tm_compat.reductions(metric)
     held = {name: _tensors(getattr(metric, name), reduce) for name, reduce in reductions.items()}
-    is_idle = tm.dim_zero_mean in reductions.values() and _is_idle(metric)
+    is_idle = tm_compat.dim_zero_mean in reductions.values() and _is_idle(metric)
     mine = {"idle": is_idle, "states": {name: _layout(tensors) for name, tensors in held.items()}}
     ranks = _gather_json(mine, group, wire)
     if any(list(rank["states"]) != list(held) for rank in ranks):
@@ -89,40 +94,41 @@ def _exchange(
             continue  # no tensors, or more than tensors: torchmetrics' own way
         where = tensors[0].device if tensors else here
         parts = _gather(tensors, layouts, group, wire, where)
-        if reduce is tm.dim_zero_mean and not all(rank["idle"] for rank in ranks):
+        if reduce is tm_compat.dim_zero_mean and not all(rank["idle"] for rank in ranks):
             parts = [part for part, rank in zip(parts, ranks, strict=True) if not rank["idle"]]
         answer = _alike(parts, isinstance(state, list), reduce)
-        # Aliases, so that each has an id of its own. The first answers for all.
+        # torchmetrics calls `dist_sync_fn` once a tensor, and we look replies up by `id`. `detach()` gives each a
+        # unique id. The first gets all gathered data, and the rest get [].
         aliases = [tensor.detach() for tensor in tensors] or [torch.empty(0, device=where)]
         answers |= {id(alias): (alias, [] if index else answer) for index, alias in enumerate(aliases)}
-        is_ragged = reduce is tm.dim_zero_cat and len({tensor.shape for tensor in answer}) > 1
+        is_ragged = reduce is tm_compat.dim_zero_cat and len({tensor.shape for tensor in answer}) > 1
         setattr(metric, name, aliases if isinstance(state, list) or is_ragged else aliases[0])
     return answers
 
 
-def _tensors(state: Any, reduce: Any) -> list[Tensor] | None:
+def _tensors(state: State, reduce: object) -> list[Tensor] | None:
     items = state if isinstance(state, list) else [state]
     if not all(isinstance(item, Tensor) and item.layout == torch.strided for item in items):
         return None
-    return [tm.dim_zero_cat(items)] if reduce is tm.dim_zero_cat and len(items) > 1 else items
+    return [tm_compat.dim_zero_cat(items)] if reduce is tm_compat.dim_zero_cat and len(items) > 1 else items
 
 
 def _layout(tensors: list[Tensor] | None) -> Layout | None:
-    return None if tensors is None else [(precision.name(t.dtype), list(t.shape)) for t in tensors]
+    return None if tensors is None else [(dtype_name(t.dtype), list(t.shape)) for t in tensors]
 
 
 def _is_idle(metric: Metric) -> bool:
-    """Whether this rank has had no data. A state that was loaded or merged counts as data."""
+    """Return whether this rank has had no data. A state that was loaded or merged counts as data."""
 
-    def is_default(state: Any, default: Any) -> bool:
+    def is_default(state: State, default: State) -> bool:
         if not isinstance(default, Tensor) or not isinstance(state, Tensor):
             return not len(state)
         return state.shape == default.shape and bool((state.cpu() == default.cpu()).all())
 
-    return not tm.update_count(metric) and all(map(is_default, states.values(metric), tm.defaults(metric).values()))
+    return not metric.update_count and all(map(is_default, states.values(metric), tm_compat.defaults(metric).values()))
 
 
-def _gather_json(value: Any, group: Any, wire: torch.device) -> list[Any]:
+def _gather_json(value: object, group: Group, wire: torch.device) -> list[Any]:
     text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
     sizes = [torch.zeros(1, dtype=torch.int64, device=wire) for _ in range(dist.get_world_size(group))]
     dist.all_gather(sizes, torch.full_like(sizes[0], len(text)), group)
@@ -131,9 +137,9 @@ def _gather_json(value: Any, group: Any, wire: torch.device) -> list[Any]:
 
 
 def _gather(
-    tensors: list[Tensor], layouts: list[Layout], group: Any, wire: torch.device, where: torch.device
+    tensors: list[Tensor], layouts: list[Layout], group: Group, wire: torch.device, where: torch.device
 ) -> list[list[Tensor]]:
-    """Each rank's tensors, from one collective. They travel as bytes, which every backend and device can hold."""
+    """Gather each rank's tensors in one collective. They travel as bytes, which every backend and device can hold."""
     sizes = [[math.prod(shape) * getattr(torch, dtype).itemsize for dtype, shape in layout] for layout in layouts]
     me, longest = dist.get_rank(group), max(1, *map(sum, sizes))
     sent = torch.zeros(longest, dtype=torch.uint8, device=wire)
@@ -163,15 +169,15 @@ def _cut(data: Tensor, sizes: list[int]) -> list[Tensor]:
     return [data[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-def _alike(parts: list[list[Tensor]], is_list: bool, reduce: Any) -> list[Tensor]:
-    """The ranks' tensors in torchmetrics' order, and alike enough for it to stack or concatenate."""
+def _alike(parts: list[list[Tensor]], is_list: bool, reduce: object) -> list[Tensor]:
+    """Put the ranks' tensors in torchmetrics' order, and make them alike enough for it to stack or concatenate."""
     tensors = [tensor for row in itertools.zip_longest(*parts) for tensor in row if tensor is not None]
     if is_list and reduce is None:  # its items may be of any kind
         return tensors
-    if reduce is tm.dim_zero_cat:
+    if reduce is tm_compat.dim_zero_cat:
         tensors = [tensor for tensor in tensors if tensor.numel()] or tensors
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     device = CPU if any(tensor.is_cpu for tensor in tensors) else tensors[0].device
     tensors = [move(tensor, device, dtype) for tensor in tensors]
     # A state may start as a scalar, and take its shape from the first batch.
-    return tensors if is_list or reduce is tm.dim_zero_cat else list(torch.broadcast_tensors(*tensors))
+    return tensors if is_list or reduce is tm_compat.dim_zero_cat else list(torch.broadcast_tensors(*tensors))

@@ -1,37 +1,38 @@
-"""A wrapped metric in a graph that may not be broken (`fullgraph=True`): precision and placement, and no watching."""
+"""A wrapped metric in a graph that may not be broken (`fullgraph=True`): precision and placement, and no checks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._compat.metrics import Metric
-from devicesafe._events import Event, record
+from devicesafe._compat import dynamo
+from devicesafe._compat.torchmetrics import Method, Metric
+from devicesafe._events import Code, Event, recording
+from devicesafe._metrics.runtime import ATTRIBUTE, MetricRuntime
 
 
-@_compat.constant_when_traced
+@dynamo.constant_when_traced
 def must_be_traced() -> bool:
-    """Runs once, when Dynamo meets a wrapped metric. Elsewhere the graph is broken and the metric runs eagerly."""
-    if not _compat.tracing_one_graph():
+    """Run once, when Dynamo meets a wrapped metric. Where the graph may be broken, the metric runs eagerly."""
+    if not dynamo.is_tracing_one_graph():
         return False
     message = (
         "A metric is called inside a graph compiled with fullgraph=True. It gets float32 inputs and no autocast, but "
         "its ops are not checked, and cannot fall back. Call it outside the compiled function, or drop fullgraph."
     )
-    record(Event("unchecked", "compiled metrics", None, None, "any", message))
+    recording.record(Event.of(Code.COMPILED_METRIC, "compiled metrics", "any", message))
     return True
 
 
-def call(metric: Metric, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    guard: Any = metric._devicesafe
-    floor = guard.input_floor
-    device = torch.device("cpu") if metric.device.type in guard.parked else metric.device
+def call(metric: Metric, method: Method, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    runtime: MetricRuntime | None = getattr(metric, ATTRIBUTE, None)
+    if runtime is None:
+        return method(*args, **kwargs)
+    floor, device = runtime.input_floor, runtime.placement.device_of_states(metric.device)
 
-    def place(value: Any) -> Any:
+    def place(value: object) -> object:
         if not isinstance(value, Tensor):
             return value
         value = value.to(device)

@@ -6,6 +6,7 @@ instance would be lost by `deepcopy`.
 
 from __future__ import annotations
 
+import abc
 import copy
 import copyreg
 import functools
@@ -13,276 +14,197 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from devicesafe import _compat, _trees
-from devicesafe._compat import metrics as tm
-from devicesafe._compat.metrics import Metric, MetricCollection
-from devicesafe._context import Scope
-from devicesafe._errors import brief
-from devicesafe._metrics import chunking, discovery, float32_limits, precision, states, sync, watch
-from devicesafe._metrics.guard import ATTRIBUTE, Guard, guard_of
-from devicesafe._metrics.shortcut import enter, set_attribute
+from devicesafe import _trees
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Method, Metric, MetricCollection
+from devicesafe._context import RunContext
+from devicesafe._events import Code
+from devicesafe._metrics import call, discovery, overrides
+from devicesafe._metrics.runtime import ATTRIBUTE, MetricOptions, MetricPhase, MetricRuntime, runtime_of
 from devicesafe._placement import CPU, fits, move
+from devicesafe._text import brief
+
+Wrappable = Metric | MetricCollection
+PickledState = dict[str, Any]
 
 _STOCK = "_devicesafe_stock"
+_BOUND_PHASES: tuple[MetricPhase, ...] = ("update", "compute")
+_set_type = vars(object)["__class__"].__set__
 
 
 def protect(
-    metric: Metric | MetricCollection, path: str, scope: Scope, *, chosen: bool = False, newborn: bool = False
-) -> Guard | None:
-    """Wrap one metric or collection, or bring its name and options up to date. None if it is to be left alone."""
-    guard = guard_of(metric)
-    if guard is not None and guard.chosen and not chosen:
-        guard.path = path
-        return guard
-    if scope.ignores_path(path):
-        _detach(metric)
-        scope.left_alone[id(metric)] = metric
+    metric: Wrappable, path: str, context: RunContext, *, has_user_options: bool = False
+) -> MetricRuntime | None:
+    """Wrap one metric or collection, or bring its name and options up to date. Return None if it is left alone."""
+    runtime = runtime_of(metric)
+    if runtime is not None and runtime.options.has_user_options and not has_user_options:
+        runtime.set_options(path=path)
+        return runtime
+    if context.ignores_path(path):
+        _unwrap(metric)
+        context.ignored_metrics[id(metric)] = metric
         return None
-    if guard is None:
-        guard = Guard(scope, path)
+    if runtime is None:
+        runtime = _wrap(metric, MetricRuntime(MetricOptions(context, path, has_user_options)))
+    else:
+        runtime.set_options(context=context, path=path, has_user_options=has_user_options)
+    if runtime is not None and isinstance(metric, Metric):
+        runtime.inspect(metric)
+    return runtime
+
+
+def wrap_unfinished(metric: Metric, context: RunContext, on_first_call: Callable[[Metric], None]) -> None:
+    """Wrap a metric that is still being made. `on_first_call` must inspect it."""
+    path = type(metric).__name__
+    if context.ignores_path(path):
+        context.ignored_metrics[id(metric)] = metric
+    else:
+        _wrap(metric, MetricRuntime(MetricOptions(context, path, auto_move=True), on_first_call))
+
+
+def _wrap(metric: Wrappable, runtime: MetricRuntime) -> MetricRuntime | None:
+    """Attach the runtime, and swap the metric's class and methods if that has not been done."""
+    previous = runtime_of(metric)
+    cls: type = type(metric)
+    if not hasattr(cls, _STOCK):
         try:
-            _attach(metric, guard)
+            _set_type(metric, _wrapped_class(cls))
         except Exception as error:
             message = f"It cannot be wrapped, so it is NOT protected: its class refuses a subclass ({brief(error)})."
-            scope.emit("unchecked", path, getattr(metric, "device", CPU), message)
+            runtime.emit(Code.METRIC_NOT_WRAPPED, getattr(metric, "device", CPU), message)
             return None
-    elif guard.scope is not scope:
-        guard.configure(scope)
-    guard.path, guard.chosen = path, chosen
-    if isinstance(metric, Metric) and not newborn:
-        survey(metric)
-    return guard
+        if isinstance(metric, Metric):
+            for phase in _BOUND_PHASES:
+                stock = vars(metric).get(phase)
+                tm_compat.rebind(metric, phase, functools.partial(call.protected, metric, phase))
+                runtime.stock_methods[phase] = (stock, vars(metric)[phase])
+    elif previous is not None:
+        runtime.stock_methods.update(previous.stock_methods)
+    vars(metric)[ATTRIBUTE] = runtime
+    return runtime
 
 
-def adopt(metric: Metric, scope: Scope, prepare: Callable[[Metric], None]) -> None:
-    """Wrap a metric that is still being made. `prepare` runs before its first call, and must survey it."""
-    if guard := protect(metric, type(metric).__name__, scope, newborn=True):
-        guard.follows, guard.prepare = True, prepare
-
-
-def survey(metric: Metric) -> None:
-    """Look a finished metric over: where it really is, what it holds, and what is already in 16 bits."""
-    guard: Guard = vars(metric)[ATTRIBUTE]
-    guard.prepare = None
-    if guard.lent_from is not None:
+def _unwrap(metric: Wrappable) -> None:
+    runtime = vars(metric).pop(ATTRIBUTE, None)
+    if runtime is None:
         return
-    guard.undo_casts(metric)
-    guard.limit = guard.limit or float32_limits.for_metric(metric)
-    guard.split, guard.may_convolve = chunking.split_for(metric), precision.may_convolve(metric)
-    guard.has_parts = next(states.network_tensors(metric), None) is not None
-    guard.has_network = any(tensor.dim() > 1 for tensor in states.network_tensors(metric))
-    if tm.home(metric).type == "cpu":
-        # One that was built from parts on a device does not know it.
-        places = [tm.home(member) for member in states.family(metric)]
-        places += [t.device for t in (*states.values(metric), *metric.parameters()) if isinstance(t, Tensor)]
-        tm.set_home(metric, next((place for place in places if place.type != "cpu"), CPU))
-    guard.settle(metric)
-    if guard.floor is not None:
-        widened, rounded = states.widen_constants(metric)
-        if widened:
-            guard.upcast(tm.home(metric), f"Widened {', '.join(widened)}")
-        if rounded:
-            message = (
-                f"Its {', '.join(rounded)} had been rounded to 16 bits before it was wrapped, which cannot be undone. "
-                "Make the metric in float32, and wrap it before any cast."
-            )
-            guard.emit("precision", tm.home(metric), message)
-        guard.originals.keep(metric)
+    _set_type(metric, _stock(metric))
+    for name, (stock, ours) in runtime.stock_methods.items():
+        if vars(metric).get(name) is ours:  # else the user's own function calls ours, which now passes calls on
+            vars(metric)[name] = stock or getattr(type(metric), name).__get__(metric)
 
 
-def _stock(metric: Any) -> Any:
+def _stock(metric: object) -> Any:
     return getattr(type(metric), _STOCK, type(metric))
 
 
-def _attach(metric: Any, guard: Guard) -> None:
-    is_wrapped = hasattr(type(metric), _STOCK)
-    if not is_wrapped:
-        metric.__class__ = _guarded_class(metric.__class__)
-    vars(metric)[ATTRIBUTE] = guard
-    if isinstance(metric, Metric) and not is_wrapped:
-        for phase in ("update", "compute"):
-            tm.rebind(metric, phase, functools.partial(_guarded_method, metric, phase))
+class _Unregistered:
+    """The first base of each wrapped class. It keeps the stock class's `__init_subclass__` from hearing of it."""
 
-
-def _detach(metric: Any) -> None:
-    if vars(metric).pop(ATTRIBUTE, None) is not None:
-        metric.__class__ = _stock(metric)
-        if isinstance(metric, Metric):
-            for phase in ("update", "compute"):
-                tm.rebind(metric, phase, lambda method: lambda *args, **kwargs: method(*args, **kwargs))
-
-
-def _guarded_method(metric: Metric, phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return enter(metric, phase, method, args, kwargs)
-
-    return guarded
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 @functools.cache
-def _guarded_class(stock: type) -> type:
-    overrides = _MetricOverrides if issubclass(stock, Metric) else _CollectionOverrides
-    members = {
-        name: value
-        for source in (_Overrides, overrides)
-        for name, value in vars(source).items()
-        if callable(value) or isinstance(value, property)
+def _wrapped_class(stock: type) -> type:
+    members: dict[str, object] = {
+        _STOCK: stock,
+        **{name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")},
+        # Pickle writes the class that `__class__` gives, and only so can `torch.load(weights_only=True)` read it.
+        "__class__": property(_stock, lambda metric, cls: _set_type(metric, _wrapped_class(cls))),
+        "__init__": functools.wraps(stock.__init__)(lambda *args, **kwargs: _init_as_stock(*args, **kwargs)),  # type: ignore[misc]
+        "__getstate__": _state_for_stock,
+        "__reduce_ex__": _reduce_to_stock,
+        "__copy__": _copy,
     }
-    if hasattr(stock, "__deepcopy__"):  # the class knows best; a callback wraps the copy again if need be
-        del members["__deepcopy__"]
+    if not hasattr(stock, "__deepcopy__"):  # else the class knows best; a callback wraps the copy again if need be
+        members["__deepcopy__"] = _deepcopy
     if issubclass(stock, Metric):
-        stock_forward = stock.forward
-
-        @functools.wraps(stock_forward)
-        def forward(self: Metric, *args: Any, **kwargs: Any) -> Any:
-            return enter(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
-
-        members["forward"] = forward
-        if tm.sets_attributes_plainly(stock):
-            members["__setattr__"] = set_attribute
-        members["__jit_unused_properties__"] = [*stock.__jit_unused_properties__, "device"]
-    members["__init__"] = functools.wraps(stock.__init__)(lambda *a, **k: _Overrides.__init__(*a, **k))  # type: ignore[misc]
-    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    guarded = type(stock)(stock.__name__, (stock,), {**members, **names, _STOCK: stock})
-    ForkingPickler.register(guarded, _reduce_for_child)
-    return guarded
+        members |= overrides.for_metric(stock)
+        members["forward"] = _protected_forward(stock.forward)
+        members["__jit_unused_properties__"] = [*stock.__jit_unused_properties__, "device", "__class__"]
+    else:
+        members |= overrides.for_collection(stock)
+        members["add_metrics"] = _add_metrics
+    # Not the metaclass's own constructor, which may keep a registry too.
+    metaclass: Any = type(stock)
+    construct = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
+    wrapped = construct(metaclass, stock.__name__, (_Unregistered, stock), members)
+    ForkingPickler.register(wrapped, _reduce_for_child)  # type: ignore[arg-type]
+    return wrapped
 
 
-def _own_state(metric: Any) -> dict[str, Any]:
+def _protected_forward(stock_forward: Method) -> Method:
+    @functools.wraps(stock_forward)
+    def forward(self: Metric, *args: object, **kwargs: object) -> object:
+        return call.call_metric(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
+
+    return forward
+
+
+def _add_metrics(collection: MetricCollection, *args: object, **kwargs: object) -> None:
+    _stock(collection).add_metrics(collection, *args, **kwargs)
+    options = vars(collection)[ATTRIBUTE].options
+    for found in discovery.find({"" if options.path == type(collection).__name__ else options.path: collection}):
+        if runtime_of(found.metric) is None:
+            protect(found.metric, found.path, options.context, has_user_options=options.has_user_options)
+
+
+# ---- making, copying and pickling ----------------------------------------------------------------------------------
+
+
+def _init_as_stock(metric: Wrappable, *args: object, **kwargs: object) -> None:
+    """Give somebody who calls `type(metric)(...)` what that would give without devicesafe."""
+    stock = _stock(metric)
+    _set_type(metric, stock)
+    stock.__init__(metric, *args, **kwargs)
+
+
+def _own_state(metric: Wrappable) -> PickledState:
     getstate = getattr(_stock(metric), "__getstate__", vars)
     return {name: value for name, value in getstate(metric).items() if name != ATTRIBUTE}
 
 
-def _revive(metric: Any, state: dict[str, Any], guard: Guard) -> Any:
+def _state_for_stock(metric: Wrappable) -> PickledState:
+    """Return the state that the stock class expects, which has the states on the metric's device."""
+    state = _own_state(metric)
+    if isinstance(metric, Metric):
+        device = tm_compat.target_device(metric)
+        if device.type in vars(metric)[ATTRIBUTE].placement.cpu_fallbacks:
+            for name in (*tm_compat.defaults(metric), tm_compat.DEFAULTS_KEY):
+                state[name] = _trees.map_tensors(state[name], lambda t: move(t, device) if fits(t.dtype, device) else t)
+            state[tm_compat.DEVICE_KEY] = metric.device
+    return state
+
+
+def _reduce_to_stock(metric: Wrappable, protocol: int) -> tuple[object, ...]:
+    return copyreg.__newobj__, (_stock(metric),), _state_for_stock(metric)  # type: ignore[attr-defined]
+
+
+def _copy(metric: Wrappable) -> Wrappable:
+    return _revive(object.__new__(_stock(metric)), _own_state(metric), metric)
+
+
+def _deepcopy(metric: Wrappable, memo: dict[int, object]) -> Wrappable:
+    clone = memo[id(metric)] = object.__new__(_stock(metric))
+    return _revive(clone, copy.deepcopy(_own_state(metric), memo), metric)
+
+
+def _revive(clone: Wrappable, state: PickledState, original: Wrappable) -> Wrappable:
+    clone.__setstate__(state)
+    runtime = _wrap(clone, vars(original)[ATTRIBUTE].copy())
+    if isinstance(clone, Metric) and runtime is not None and runtime.floor is not None:
+        runtime.buffers.keep(clone)
+    return clone
+
+
+def _reduce_for_child(metric: Wrappable) -> tuple[object, ...]:
+    """Keep the metric wrapped, since multiprocessing sends it to a process that has devicesafe."""
+    constructor, args, state = _reduce_to_stock(metric, 2)
+    return constructor, args, (state, vars(metric)[ATTRIBUTE].options), None, None, _revive_in_child
+
+
+def _revive_in_child(metric: Wrappable, packed: tuple[PickledState, MetricOptions]) -> None:
+    state, options = packed
     metric.__setstate__(state)
-    _attach(metric, guard)
-    if isinstance(metric, Metric) and guard.floor is not None:
-        guard.originals.keep(metric)
-    return metric
-
-
-def _reduce_for_child(metric: Any) -> tuple[Any, ...]:
-    """multiprocessing sends the metric to a process that has devicesafe, so it stays wrapped."""
-    guard: Guard = vars(metric)[ATTRIBUTE]
-    state = (metric.__getstate__(), guard.scope, guard.path, guard.chosen)
-    return (*metric.__reduce_ex__(2)[:2], state, None, None, _revive_in_child)
-
-
-def _revive_in_child(metric: Any, packed: tuple[dict[str, Any], Scope, str, bool]) -> None:
-    state, scope, path, chosen = packed
-    metric.__setstate__(state)
-    protect(metric, path, scope, chosen=chosen)
-
-
-class _Overrides:
-    """Methods that are copied into each guarded class."""
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        # Somebody called type(metric)(...), and gets what that would give without devicesafe.
-        self.__class__ = _stock(self)
-        self.__init__(*args, **kwargs)
-
-    def __getstate__(self: Any) -> dict[str, Any]:
-        state = _own_state(self)
-        if isinstance(self, Metric) and tm.home(self).type in vars(self)[ATTRIBUTE].parked:
-            home = tm.home(self)  # the stock class expects its states there
-            for name in (*tm.defaults(self), "_defaults"):
-                state[name] = _trees.map_tensors(state[name], lambda t: move(t, home) if fits(t.dtype, home) else t)
-            state["_device"] = self.device
-        return state
-
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (_stock(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
-
-    def __copy__(self: Any) -> Any:
-        return _revive(object.__new__(_stock(self)), _own_state(self), vars(self)[ATTRIBUTE].copy())
-
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        clone = memo[id(self)] = object.__new__(_stock(self))
-        return _revive(clone, copy.deepcopy(_own_state(self), memo), vars(self)[ATTRIBUTE].copy())
-
-
-class _MetricOverrides:
-    @property
-    def device(self: Any) -> torch.device:
-        """The CPU for a metric whose float64 results could not go home; Lightning sends logged values here."""
-        home = tm.home(self)
-        cause = self._devicesafe.parked.get(home.type)
-        return CPU if cause is not None and cause.float64 else home
-
-    def _apply(self: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        guard: Guard = vars(self)[ATTRIBUTE]
-        guard.undo_casts(self)
-        cast = states.Cast(fn, guard.floor)
-        home = cast.effect(torch.uint8, tm.home(self)).device
-        if guard.cause_to_park(self, home):
-            guard.park(self, home, guard.parked[home.type])
-            cast.pinned = set(map(id, _trees.tensors((states.values(self), tm.defaults(self)))))
-        elif states.needs_float64(self, home):
-            guard.report(home, "work", watch.no_float64(home, "its states are float64"))
-            return _stock(self)._apply(self, fn, *args, **kwargs)
-        if guard.has_parts:
-            cast.networks = set(map(id, states.network_tensors(self)))
-        _stock(self)._apply(self, cast, *args, **kwargs)
-        tm.set_home(self, home)
-        if guard.floor is not None:
-            tm.raise_dtype(self, guard.floor)
-            guard.originals.keep(self)
-        if cast.refused is not None:
-            guard.upcast(home, f"Kept its states and buffers out of a cast to {precision.name(cast.refused)}")
-        return self
-
-    def reset(self: Any, *args: Any, **kwargs: Any) -> Any:
-        guard: Guard = self._devicesafe
-        if not _compat.is_compiling() and guard.limit is not None and not (guard.in_forward or guard.per_batch):
-            guard.limit = guard.limit.fresh()
-        return _stock(self).reset(self, *args, **kwargs)
-
-    def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
-        vars(self)[ATTRIBUTE].undo_casts(self)
-        _stock(self)._load_from_state_dict(self, *args, **kwargs)
-        vars(self)[ATTRIBUTE].settle(self, loaded=True)
-
-    def _reduce_states(self: Any, incoming_state: dict[str, Any]) -> None:
-        """`forward` sets the running states aside, and a fallback in between leaves them on the device."""
-        guard: Guard = self._devicesafe
-        if not _compat.is_compiling() and (guard.parked or not guard.in_forward):
-            where = CPU if tm.home(self).type in guard.parked else tm.home(self)
-            incoming_state = {
-                name: state if states.stays_on_cpu(self, state) else _moved(state, where)
-                for name, state in incoming_state.items()
-            }
-        _stock(self)._reduce_states(self, incoming_state)
-
-    def merge_state(self: Any, incoming_state: Any) -> None:
-        is_stock = isinstance(incoming_state, _stock(self))  # torchmetrics wants an instance of type(self)
-        _stock(self).merge_state(self, incoming_state.metric_state if is_stock else incoming_state)
-
-    def _sync_dist(self: Any, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        sync.sync(
-            self,
-            functools.partial(_stock(self)._sync_dist, self, process_group=process_group),
-            dist_sync_fn,
-            process_group,
-        )
-
-
-def _moved(tree: Any, device: torch.device) -> Any:
-    return _trees.map_tensors(tree, lambda tensor: move(tensor, device))
-
-
-class _CollectionOverrides:
-    def _equal_metric_states(self: Any, metric1: Metric, metric2: Metric) -> bool:
-        """Metrics whose states are on different devices cannot share them."""
-        places = [[tensor.device for tensor in _trees.tensors(states.values(m))][:1] for m in (metric1, metric2)]
-        return places[0] == places[1] and _stock(self)._equal_metric_states(metric1, metric2)
-
-    def add_metrics(self: Any, *args: Any, **kwargs: Any) -> None:
-        _stock(self).add_metrics(self, *args, **kwargs)
-        guard: Guard = vars(self)[ATTRIBUTE]
-        for found in discovery.find({"" if guard.path == type(self).__name__ else guard.path: self}):
-            if guard_of(found.metric) is None:
-                protect(found.metric, found.path, guard.scope, chosen=guard.chosen)
+    protect(metric, options.path, options.context, has_user_options=options.has_user_options)

@@ -1,331 +1,291 @@
-"""Catching the ops that rules name, in forward, backward and the optimizer, and acting as `on_fault` says."""
+"""Acting on the ops of a model or an optimizer that are known or shown to be wrong, as `on_fault` says."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from devicesafe import _compat
-from devicesafe._catalog import advisor, probes
-from devicesafe._catalog.rules import REMEDIES, Rule, Standing
-from devicesafe._compat import OpOverload, compiler
-from devicesafe._compat.kernels import Interception, Real
-from devicesafe._context import Scope
+from devicesafe._catalog.index import Match
+from devicesafe._catalog.rules import Rule
+from devicesafe._compat import dynamo, kernels, modes
+from devicesafe._context import RunContext
 from devicesafe._dispatch import call_site
-from devicesafe._dispatch.call import Call
-from devicesafe._dispatch.mode import current
-from devicesafe._errors import DeviceSafeError, brief
-from devicesafe._repair import remedies, torch_workarounds
-from devicesafe._repair.remedy_search import Incurable, Repair
+from devicesafe._dispatch.call import Call, Kernel, Signature, size_class_of
+from devicesafe._dispatch.mode import suspended
+from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
+from devicesafe._events import Code
+from devicesafe._ops import backward_of, spec_of
+from devicesafe._repair import interceptor, remedies
+from devicesafe._repair.compiled import CompiledCode
+from devicesafe._repair.remedies import Attempt
+from devicesafe._repair.remedy_search import CpuAgreesError, NoRemedyError, RemedySearch
+from devicesafe._repair.sites import InterceptedOps
+from devicesafe._repair.suspects import FoundFault, ListedFault, Notice, Suspect, UntrustedState
+from devicesafe._repair.torch_workarounds import Workarounds
+from devicesafe._verify.checker import CheckedCall, Checker
 
-PATIENCE = 300  # calls of an op with other arguments, after which a rule without proof stops watching it
-
-
-@dataclasses.dataclass
-class Suspicion:
-    """A reason to distrust an op on one device: a rule, or a fault that an audit found."""
-
-    op: str
-    rule: Rule | None = None
-    listed: str = ""  # the name under which the rule lists the op
-    why: str = ""
-    advice: str = ""
-    subject: str = ""
-    standing: Standing | None = None
-    misses: int = 0
-    repair: Repair | None = None
+MAX_INCONCLUSIVE = 8  # checks of one size class of a wrong op; after them, it is left to the audits' samples
 
 
 class Repairer:
-    """Active inside its `with` block. Of nested ones, only the innermost is."""
+    """One run's repairs. Calls reach it through kernels while it is `active`, and from the mode of a watched step."""
 
-    _active: list[Repairer] = []  # noqa: RUF012
+    def __init__(self, context: RunContext, model: torch.nn.Module | None = None, *, watches_steps: bool) -> None:
+        self._context, self._model = context, model
+        self._checker = Checker(context.budget.charge, keep_backups=True)
+        self._ops = InterceptedOps(context, watches_steps)
+        self._listed: dict[tuple[Rule, str, torch.device], ListedFault] = {}
+        self._found: dict[tuple[str, torch.device], FoundFault] = {}
+        self._untrusted: dict[tuple[str, torch.device, Signature], UntrustedState] = {}
+        self.compiled = CompiledCode(context, self._ops, lambda: interceptor.client_for() is self)
+        self._workarounds = Workarounds(context, lambda: interceptor.client_for() is self)
+        self.is_innermost = False
 
-    def __init__(self, scope: Scope, device_types: list[str], model: torch.nn.Module | None = None) -> None:
-        self.scope, self.device_types, self.model = scope, device_types, model
-        self._suspicions: dict[tuple[str, torch.device], list[Suspicion]] = {}
-        self._kernels: dict[str, Interception] = {}
-        self._wanted = self._listed_ops()
-        self._idle: set[str] = set()
-        self._left: set[str] = set()
-        self._in_flight = 0
-        self._traced: dict[tuple[str, torch.device], Suspicion] = {}
-        self._graphs = compiler.graphs_compiled()
-        self._said_compiled = False
-        self._stack = contextlib.ExitStack()
+    # ---- its life --------------------------------------------------------------------------------------------------
 
-    def _listed_ops(self) -> set[str]:
-        return {
-            remedies.FORWARD_OF.get(name, name) if rule.remedy != "warn" else name
-            for rule in self.scope.advisor.rules
-            if rule.device.replace("rocm", "cuda") in ("any", *self.device_types)
-            and not rule.by_design
-            and rule.phases != ("metric",)
-            and (rule.probe or rule.may_hold(str(torch.__version__)))
-            for name in advisor.op_names(rule)
-            if not self.scope.advisor.ignores(name)
-        }
+    @contextlib.contextmanager
+    def active(self, device_types: list[str]) -> Iterator[None]:
+        """Repair for the length of the block. Raise DeviceSafeError at its end if compiled code held a wrong op."""
+        if not self._context.can_watch_ops:
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(interceptor.serving(self))
+            stack.enter_context(self._workarounds.installed())
+            stack.enter_context(self.compiled.watched())
+            stack.enter_context(after_optimizer_steps(self._after_step))
+            for device_type in device_types:
+                self.add_device(device_type)
+            yield
+            self.compiled.report()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if interceptor.client_for() is self:
+            with suspended(hide_ops=True):
+                self.between_steps()
+
+    def add_device(self, device_type: str) -> None:
+        self._ops.add_device(device_type)
+        self._workarounds.add_device(device_type)
 
     @property
-    def is_innermost(self) -> bool:
-        return bool(self._active) and self._active[-1] is self
+    def device_types(self) -> list[str]:
+        return self._ops.device_types
 
-    def add_device(self, kind: str) -> None:
-        if kind not in self.device_types:
-            self.device_types = [*self.device_types, kind]
-            self._wanted |= self._listed_ops()
-            self._idle.clear()
-            if self.is_innermost:
-                self._uninstall()
-                self._install()
-
-    def __enter__(self) -> Repairer:
-        if self._active:
-            self._active[-1]._uninstall()
-        self._active.append(self)
-        self._install()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        was_innermost = self.is_innermost
-        self._active.remove(self)
-        self._uninstall()
-        if self._active and was_innermost:
-            self._active[-1]._install()
-        self._report_compiled(may_raise=exception[0] is None)
-
-    def _install(self) -> None:
-        for name in sorted(self._wanted):
-            self._intercept(name)
-        self._stack.callback(register_optimizer_step_post_hook(lambda *_: self._after_step()).remove)
-        self._stack.enter_context(compiler.on_trace(self._on_trace))
-        self._stack.enter_context(compiler.on_generated_code(self.say_compiled))
-        torch_workarounds.install(
-            self._stack, self.device_types, self._decide_patch, self.scope.config.on_fault == "repair"
-        )
-
-    def _uninstall(self) -> None:
-        self._stack.close()
-        while self._kernels:
-            self._kernels.popitem()[1].remove()
-
-    def _intercept(self, name: str) -> None:
-        if name in self._kernels or not _compat.overloads(name):
-            return
-        above = [t for t in self.device_types if name in remedies.ABOVE_AUTOGRAD or _compat.only_composes(name, t)]
-        kernel = self._kernels[name] = Interception(name, functools.partial(self._handle, name), above)
-        if kernel.is_empty and any(name in rule.ops and not rule.builtin for rule in self.scope.advisor.rules):
-            message = f"{name} makes new tensors, and such an op cannot be watched or repaired outside metrics."
-            self.scope.emit("unchecked", "model", self.device_types[-1], message, name)
-
-    def _after_step(self) -> None:
-        if not _compat.is_compiling() and current.watch is None:  # else an audited step is still going on
-            self.between_steps()
-
-    def between_steps(self) -> None:
-        """Kernels are added and removed only here, where none of them is running."""
-        if not self.is_innermost or self._in_flight:
-            return
-        for name in self._idle:
-            self._wanted.discard(name)
-            if kernel := self._kernels.pop(name, None):
-                kernel.remove()
-        self._idle.clear()
-        for name in self._wanted - self._kernels.keys():
-            self._intercept(name)
-        self._report_compiled(may_raise=True)
+    def set_innermost(self, is_innermost: bool) -> None:
+        self.is_innermost = is_innermost
+        self._ops.set_in_force(is_innermost)
 
     def intercepts(self, op: str) -> bool:
-        kernel = self._kernels.get(remedies.FORWARD_OF.get(op, op))
-        return kernel is not None and not kernel.is_empty
+        return op in self._ops
 
-    def has_left(self, op: str) -> bool:
-        """Whether the op has already been reported as wrong and unrepaired."""
-        return op in self._left and self.scope.config.on_fault != "repair"
+    def between_steps(self) -> None:
+        """Give up the kernels that are no longer needed, and report on compiled code."""
+        self._ops.apply_changes()
+        self.compiled.report()
 
-    def adopt(self, suspicion: Suspicion, device: torch.device) -> None:
-        """Repair an op that an audit found wrong, from the next step on."""
-        name = remedies.FORWARD_OF.get(suspicion.op, suspicion.op)
-        if name != suspicion.op:  # from now on it is repaired with its forward, by other remedies
-            suspicion = dataclasses.replace(suspicion, repair=Repair(None, failed={"contiguous", "upcast"}))
-        self._suspicions_of(name, device).insert(0, suspicion)
-        self._wanted.add(name)
-        self._idle.discard(name)
+    # ---- one call --------------------------------------------------------------------------------------------------
 
-    # ---- one call ----------------------------------------------------------------------------------------------
+    def handle(self, call: Call, kernel: Kernel, above_autograd: bool) -> object:
+        """Run a call that a kernel has caught."""
+        if not call.is_dense or modes.is_tracing():
+            return kernel(call)
+        if above_autograd:
+            return self._handle_above_autograd(call, kernel)
+        suspect = self.find(call, self._subject_here)
+        if suspect is None:
+            self._ops.note_miss(call.name, call.device)
+            return kernel(call)
+        return self.run(suspect, call, kernel)
 
-    def _handle(self, name: str, op: OpOverload, real: Real, args: Any, kwargs: Any) -> Any:
-        outer = current.handled
-        self._in_flight += 1
+    def _handle_above_autograd(self, call: Call, kernel: Kernel) -> object:
+        """Repair a composite, or a fused op together with its backward. Any other call goes on to the kernel below."""
+        spec, backward = spec_of(call.op), backward_of(call.name)
+        if backward is not None and not call.needs_gradient:
+            return kernel(call)
+        fault = self._listed_fault(call.name, call, self._subject_here)
+        if fault is None and backward is not None and call.is_random:
+            fault = self._listed_fault(backward, call, self._subject_here)
+        if fault is None:
+            self._ops.note_miss(call.name, call.device)
+            return kernel(call)
+        can_wait = backward is not None and not (spec.repaired_above_autograd or call.is_random)
+        if can_wait or (backward is not None and not self._will_repair(fault.match)):
+            return kernel(call)
+        return self._run_listed(fault, call, kernel, above_autograd=True)
+
+    def find(self, call: Call, name_subject: Callable[[], str]) -> Suspect | None:
+        """Return the reason to distrust this call, if there is one. It may run a probe."""
+        if self._untrusted and spec_of(call.op).forward is not None and not call.is_random:
+            if untrusted := self._untrusted.get(_state_key(call.name, call)):
+                return untrusted
+        found = self._found.get((call.name, call.device))
+        if found is not None and call.size_class() not in found.passed:
+            return None if call_site.is_inside(self._context.ignored_metrics) else found
+        return self._listed_fault(call.name, call, name_subject)
+
+    def _listed_fault(self, op: str, call: Call, name_subject: Callable[[], str]) -> ListedFault | None:
+        context = self._context
+        if op not in context.rules.by_op(call.device):
+            return None
+        with suspended(hide_ops=True):
+            match = context.rules.match(op, call.arguments, call.device, in_metric=False)
+        if match is None or call_site.is_inside(context.ignored_metrics):
+            return None
+        key = (match.rule, op, call.device)
+        if key not in self._listed:
+            notice = Notice.for_rule(context, match, name_subject(), call.device)
+            candidates = functools.partial(remedies.to_try, first=match.rule.remedy)
+            self._listed[key] = ListedFault(match, notice, RemedySearch(candidates, self._checker))
+        return self._listed[key]
+
+    def _subject_here(self) -> str:
+        tracker = call_site.CallSiteTracker(self._model)
+        return tracker.name(tracker.locate())
+
+    def run(self, suspect: Suspect, call: Call, kernel: Kernel) -> object:
+        """Run a call that `find` distrusts, from below autograd."""
+
+        def bare_kernel(each: Call) -> object:
+            with suspended():
+                return kernel(each)
+
+        if isinstance(suspect, ListedFault):
+            return self._run_listed(suspect, call, bare_kernel, above_autograd=False)
+        if isinstance(suspect, FoundFault):
+            return self._run_found(suspect, call, bare_kernel)
         try:
-            if current.aside or name in outer or name in self._idle or _is_probing():
-                return real(op, args, kwargs)
-            current.handled = (*outer, name)
-            call = Call(op, args, kwargs)
-            suspicion = self._match(call) if call.is_plain else None
-            if suspicion is None or (self.scope.left_alone and call_site.is_inside(self.scope.left_alone)):
-                return real(op, args, kwargs)
-            return self._act(suspicion, call, lambda c: real(c.op, c.args, c.kwargs))
-        finally:
-            current.handled = outer
-            self._in_flight -= 1
+            return suspect.search.run(call, bare_kernel).result
+        except NoRemedyError as error:
+            return _left_wrong(suspect.notice, call, bare_kernel, error)
 
-    def _suspicions_of(self, name: str, device: torch.device) -> list[Suspicion]:
-        if (name, device) not in self._suspicions:
-            table = self.scope.advisor.by_op(device)
-            names = [name, *(backward for backward, forward in remedies.FORWARD_OF.items() if forward == name)]
-            found: dict[Rule, Suspicion] = {}
-            for each in names if device.type in self.device_types else ():
-                for rule, listed in table.get(each, ()):
-                    if rule.phases != ("metric",) and (each == name or rule.remedy != "warn"):
-                        blamed = each if rule not in found or "backward" in rule.phases else found[rule].op
-                        found[rule] = Suspicion(blamed, rule, found[rule].listed if rule in found else listed)
-            self._suspicions[name, device] = list(found.values())
-        return self._suspicions[name, device]
+    # ---- faults that rules list ------------------------------------------------------------------------------------
 
-    def _match(self, call: Call) -> Suspicion | None:
-        """The first suspicion that has proof and fits the call; or one without proof, if it is still to be said."""
-        suspicions = self._suspicions_of(call.name, call.device)
-        unproven = None
-        for each in list(suspicions):
-            rule = each.rule
-            if rule is None:
-                return each
-            fits = rule.fires_on(each.listed, call.arguments) and remedies.is_needed(rule.remedy, call)
-            each.misses += not fits
-            if each.standing is None and (fits or each.misses >= PATIENCE):
-                each.standing = self._settle(rule, call.device, probe=fits)
-            if each.standing is None:
-                continue
-            if each.standing.proven:
-                if fits:
-                    return each
-            elif each.standing.live and each.misses < PATIENCE:
-                unproven = unproven or (each if fits else None)
-            else:
-                suspicions.remove(each)
-        if unproven is not None:
-            suspicions.remove(unproven)
-        if not suspicions and not any(found for (name, _), found in self._suspicions.items() if name == call.name):
-            self._retire(call.name, call.device)
-        return unproven
+    def _will_repair(self, match: Match) -> bool:
+        return match.status.is_proven and match.rule.can_repair and self._context.config.on_fault == "repair"
 
-    def _retire(self, name: str, device: torch.device) -> None:
-        """Stop intercepting, unless the op may yet turn up on a device where a rule holds."""
-        others = {kind for kind in self.device_types if kind not in (device.type, "cpu")}
-        others -= {met.type for op, met in self._suspicions if op == name}
-        rules = (rule for rule in self.scope.advisor.rules if rule.device.replace("rocm", "cuda") in ("any", *others))
-        names = {name, *(backward for backward, forward in remedies.FORWARD_OF.items() if forward == name)}
-        if not others or not any(names & set(advisor.op_names(rule)) for rule in rules):
-            self._idle.add(name)
+    def _run_listed(self, fault: ListedFault, call: Call, kernel: Kernel, above_autograd: bool) -> object:
+        match, notice = fault.match, fault.notice
+        self.compiled.note_call(match)
+        if not match.status.is_proven:
+            notice.say_unconfirmed()
+            self._ops.note_miss(call.name, call.device)
+            return kernel(call)
+        self._ops.keep(match.op, call.device.type)
+        if match.rule.builtin and not _needs_repair(call, kernel):
+            return kernel(call)
+        if self._context.config.on_fault != "repair":
+            notice.say_left()
+            return kernel(call)
+        if not match.rule.can_repair:
+            return _left_wrong(notice, call, kernel, "there is no remedy for it")
+        return self._repair(notice, fault.search, call, kernel, above_autograd)
 
-    def _settle(self, rule: Rule, device: torch.device, probe: bool) -> Standing:
-        with current.standing_aside():
-            by_version = self.scope.advisor.by_version(rule, device)
-            if not probe and not by_version.live:
-                return by_version
-            return self.scope.advisor.standings([rule], device)[rule]
+    def _repair(self, notice: Notice, search: RemedySearch, call: Call, kernel: Kernel, above_autograd: bool) -> object:
+        if not above_autograd and _shares_dropout_with_another_op(call):
+            return _left_wrong(notice, call, kernel, "its dropout mask is shared with a kernel that is out of reach")
+        try:
+            result, remedy = search.run(call, kernel, above_autograd=above_autograd)
+        except NoRemedyError as error:
+            return _left_wrong(notice, call, kernel, error)
+        self._note_repair(notice, call, remedy, above_autograd)
+        return result
 
-    def _act(self, suspicion: Suspicion, call: Call, run: remedies.Run) -> Any:
-        rule = suspicion.rule
-        if not suspicion.subject:
-            suspicion.subject = call_site.subject(self.model)
-        if rule is not None and suspicion.standing is not None and not suspicion.why:
-            suspicion.why = f"{suspicion.op} on {call.device.type} {advisor.explain(rule, suspicion.standing)}"
-        is_proven = suspicion.standing is None or suspicion.standing.proven
-        if not is_proven:
-            self.leave(suspicion, call.device, "It is left as it is, since rerouting needs proof.", may_raise=False)
-        elif self.scope.config.on_fault != "repair":
-            self.leave(suspicion, call.device, "It is left as it is; on_fault='repair' would work around it.")
-        elif rule is not None and rule.remedy in ("warn", "wrap"):
-            self.leave(suspicion, call.device, "It cannot be repaired.")
-        else:
-            suspicion.repair = suspicion.repair or Repair(rule.remedy if rule else None)
+    def _note_repair(self, notice: Notice, call: Call, remedy: Attempt, above_autograd: bool = False) -> None:
+        notice.say_repaired(remedy)
+        if not kernels.can_intercept(call.name) and remedy != "none":
+            outcome = "It makes new tensors, and such an op is repaired in watched steps only: other calls stay wrong."
+            notice.say_wrong(Code.OP_NOT_REPAIRABLE, outcome)
+        backward = backward_of(call.name)
+        if backward is not None and not above_autograd and not remedies.keeps_saved_state_valid(remedy):
+            search = RemedySearch(remedies.that_ignore_saved_state, self._checker)
+            self._untrusted.setdefault(_state_key(backward, call), UntrustedState(notice, search))
+            self._ops.keep(backward, call.device.type)
+
+    # ---- faults that checks find -----------------------------------------------------------------------------------
+
+    def cure(self, wrong: CheckedCall, notice: Notice, advise: Callable[[Attempt | None], str]) -> object:
+        """Repair a call that a check has judged wrong, and such calls from now on. Return its result.
+
+        `advise(remedy)` gives the end of the message. Raise CpuAgreesError if the check turns out to be at fault.
+        """
+        call = wrong.call
+        known = self._found.get((call.name, call.device))
+
+        def kernel(each: Call) -> object:
+            with suspended():
+                return each.run()
+
+        def advised(remedy: Attempt | None) -> Notice:
+            return notice.with_advice(advise(remedy)) if known is None else known.notice
+
+        return self._cure(wrong, kernel, advised)
+
+    def _cure(self, wrong: CheckedCall, kernel: Kernel, notice_for: Callable[[Attempt | None], Notice]) -> object:
+        call = wrong.call
+        search = RemedySearch(functools.partial(remedies.to_try, first=None), self._checker)
+        if not wrong.undo():
+            notice = self._remember(call, search, notice_for(None))
+            outcome = "It is repaired from now on, but this one call was too large to take back, and its result stands."
+            notice.say_wrong(Code.OP_REPAIRED_LATE, outcome)
+            return wrong.result
+        try:
+            result, remedy = search.run(call, kernel, wrong=wrong)
+        except CpuAgreesError:
+            raise
+        except NoRemedyError as error:
+            return _left_wrong(notice_for(None), call, kernel, error)
+        self._note_repair(self._remember(call, search, notice_for(remedy)), call, remedy)
+        return result
+
+    def _remember(self, call: Call, search: RemedySearch, notice: Notice) -> Notice:
+        fault = self._found.setdefault((call.name, call.device), FoundFault(notice))
+        fault.searches[call.size_class()] = search
+        fault.passed.discard(call.size_class())
+        self._ops.keep(call.name, call.device.type)
+        return fault.notice
+
+    def _run_found(self, fault: FoundFault, call: Call, kernel: Kernel) -> object:
+        size_class = call.size_class()
+        if size_class in fault.searches:
+            return self._repair(fault.notice, fault.searches[size_class], call, kernel, above_autograd=False)
+        checked = self._checker.check(call, kernel)
+        if checked.verdict.status == "fault":
             try:
-                result, remedy = suspicion.repair.apply(call, run)
-            except Incurable:
-                self.leave(suspicion, call.device, "It could NOT be repaired: no remedy gives the right result here.")
-            except NotImplementedError as error:
-                self.leave(suspicion, call.device, f"It could NOT be repaired ({brief(error)}).")
-            else:
-                self.say_repaired(suspicion, call.device, remedy)
-                return result
-        return run(call)
-
-    def say_repaired(self, suspicion: Suspicion, device: torch.device, remedy: str) -> None:
-        if remedy == remedies.NONE:
-            return
-        rule = suspicion.rule
-        message = f"{suspicion.why} Repaired: devicesafe {REMEDIES[remedy]}. That costs {remedies.COSTS[remedy]}."
-        message = f"{message} {suspicion.advice}".strip()
-        self.scope.emit("repair", suspicion.subject, device, message, suspicion.op or None, rule.id if rule else None)
-
-    def leave(self, suspicion: Suspicion, device: torch.device, outcome: str, may_raise: bool = True) -> None:
-        rule = suspicion.rule
-        advice = rule and (rule.advice or (rule.builtin and f"See `devicesafe explain {rule.id}`."))
-        message = f"{suspicion.why} {outcome} {advice or suspicion.advice}".strip()
-        if may_raise:
-            self._left.add(suspicion.op)
-        self.scope.emit("fault", suspicion.subject, device, message, suspicion.op or None, rule.id if rule else None)
-        if may_raise and self.scope.config.on_fault == "raise":
-            raise DeviceSafeError(f"{suspicion.subject}: {message}")
-
-    # ---- faults in torch's Python code, and compiled regions ---------------------------------------------------
-
-    def _decide_patch(self, rule_id: str, device: torch.device, subject: str, shown: bool) -> Callable[[], None] | None:
-        """For `patches`: None to leave torch as it is, or a function to call each time that the patch matters."""
-        rule = next((rule for rule in self.scope.advisor.rules if rule.id == rule_id), None)
-        if rule is None or current.aside or _is_probing():
-            return None
-        standing = Standing.SHOWN if shown else self._settle(rule, device, probe=True)
-        if not standing.proven:
-            return None
-        how = "is wrong here" if shown else advisor.explain(rule, standing)
-        why = f"torch on {device.type} {how}" + (f": {rule.summary} (rule {rule.id})." if shown else "")
-        suspicion = Suspicion("", rule, why=why, subject=subject)
-        if self.scope.config.on_fault == "repair":
-            return functools.partial(self.say_repaired, suspicion, device, "patch")
-        return functools.partial(self.leave, suspicion, device, "It is left as it is; on_fault='repair' would cure it.")
-
-    def _on_trace(self, op: Any, args: Any, kwargs: Any) -> None:
-        if not isinstance(op, OpOverload) or _compat.op_name(op) not in self._wanted or _is_probing():
-            return
-        call = Call(op, args, kwargs)
-        is_symbolic = any(map(compiler.has_symbolic_shape, call.tensors))  # reading such a size would add a guard
-        for each in self._suspicions_of(call.name, call.device):
-            if each.rule is None or is_symbolic or each.rule.fires_on(each.listed, call.arguments):
-                self._traced.setdefault((each.op, call.device), each)
-
-    def _report_compiled(self, may_raise: bool) -> None:
-        if compiler.graphs_compiled() > self._graphs:
-            self.say_compiled()
-        while self._traced:
-            (_, device), each = self._traced.popitem()
-            if each.repair is not None or each.subject:  # the compiled code calls the op, so it has been dealt with
-                continue
-            standing = each.standing or (each.rule and self._settle(each.rule, device, probe=True))
-            if each.rule is not None and standing and standing.proven:
-                why = f"{each.op} on {device.type} {advisor.explain(each.rule, standing)}"
-                outcome = "It is inside a compiled region, where it is NOT repaired. Leave that part uncompiled."
-                self.leave(dataclasses.replace(each, why=why, subject="compiled code"), device, outcome, may_raise)
-
-    def say_compiled(self) -> None:
-        if self._said_compiled:
-            return
-        self._said_compiled = True
-        message = (
-            "Kernels that torch.compile generates are neither checked nor repaired; only ops that it leaves to torch "
-            "are. Check a compiled model with devicesafe.compare(model, args, compile=True)."
-        )
-        self.scope.emit("unchecked", "compiled code", self.device_types[-1], message)
+                return self._cure(checked, kernel, lambda remedy: fault.notice)
+            except CpuAgreesError:
+                checked.result = kernel(call)
+        fault.inconclusive[size_class] += 1
+        has_passed = checked.verdict.status == "ok" and not checked.verdict.is_all_zeros
+        if has_passed or fault.inconclusive[size_class] >= MAX_INCONCLUSIVE:
+            fault.passed.add(size_class)
+        return checked.result
 
 
-def _is_probing() -> bool:
-    return threading.current_thread().name == probes.THREAD_NAME
+def _state_key(backward: str, call: Call) -> tuple[str, torch.device, Signature]:
+    return backward, call.device, size_class_of(call[spec_of(call.op).main_argument])
+
+
+def _needs_repair(call: Call, kernel: Kernel) -> bool:
+    needs_repair = spec_of(call.op).needs_repair
+    if needs_repair is None:
+        return True
+    with suspended(hide_ops=True):
+        return needs_repair(call, kernel)
+
+
+def _shares_dropout_with_another_op(call: Call) -> bool:
+    if not call.is_random:
+        return False
+    if spec_of(call.op).forward is not None:
+        return True
+    return backward_of(call.name) is not None and (call.needs_gradient or dynamo.is_inside_compiled_function())
+
+
+def _left_wrong(notice: Notice, call: Call, kernel: Kernel, why: object) -> object:
+    result = kernel(call)  # first, since a call that the kernel refuses too is the caller's own mistake
+    notice.say_not_repairable(why)
+    return result

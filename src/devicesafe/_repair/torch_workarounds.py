@@ -4,104 +4,127 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import sys
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
-import torch.utils.checkpoint
+from torch import Tensor
 
-from devicesafe._compat.patching import patched
-from devicesafe._dispatch.retry_on_cpu import Tolerant
+from devicesafe._catalog.index import Match
+from devicesafe._catalog.rules import RuleStatus
+from devicesafe._compat import workarounds
+from devicesafe._compat.inventory import Feature
+from devicesafe._context import RunContext
+from devicesafe._dispatch.mode import suspended, thread_state
+from devicesafe._dispatch.retry_on_cpu import RetryOnCpuMode
+from devicesafe._repair.suspects import Notice
 
 MPS = torch.device("mps", 0)
 
-# (rule id, device, subject, whether the fault is plain to see) -> None to leave it alone, or a function that reports it
-Decide = Callable[[str, torch.device, str, bool], Callable[[], None] | None]
+
+class _Replays(threading.local):
+    def __init__(self) -> None:
+        self.states: list[Tensor] = []  # of the random stream, when each recomputation in progress began
 
 
-def install(stack: contextlib.ExitStack, device_types: list[str], decide: Decide, repair: bool) -> None:
-    """Patch until `stack` closes. Without `repair`, the faults are only reported."""
-    _muon(stack, decide, repair)
-    if "mps" in device_types:
-        _checkpoint(stack, decide, repair)
-        _grad_scaler(stack, decide, repair)
+_replays = _Replays()
+_running: list[Workarounds] = []
 
 
-def _muon(stack: contextlib.ExitStack, decide: Decide, repair: bool) -> None:
+class Workarounds:
+    """One run's use of the patches, which all runs share. `is_in_force` says whether this run is the thread's."""
+
+    def __init__(self, context: RunContext, is_in_force: Callable[[], bool]) -> None:
+        self._context, self.is_in_force = context, is_in_force
+        self._stack = contextlib.ExitStack()
+        self._has_mps = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._stack:
+            _running.append(self)
+            self._stack.callback(_running.remove, self)
+            if workarounds.HAS_MUON and self._context.supports(Feature.MUON):
+                self._stack.enter_context(workarounds.wrap_muon_step(_wrap_muon_step))
+            yield
+
+    def add_device(self, device_type: str) -> None:
+        if device_type != "mps" or self._has_mps or self not in _running:
+            return
+        self._has_mps = True
+        if not workarounds.checkpointing_replays_mps():
+            self._stack.enter_context(workarounds.replay_on_mps(_before_recomputing, _after_recomputing))
+        if hasattr(torch.amp, "GradScaler") and self._context.supports(Feature.GRAD_SCALER):
+            self._stack.enter_context(workarounds.wrap_grad_scaler(_wrap_grad_scaler))
+
+    def notice_for(self, rule_id: str, subject: str, device: torch.device, is_evident: bool) -> Notice | None:
+        """Return what to say of the fault, or None to leave torch as it is. One that is not evident is probed."""
+        rules = self._context.rules
+        rule = next((rule for rule in rules.rules if rule.id == rule_id), None)
+        if rule is None:
+            return None
+        with suspended(hide_ops=True):
+            status = RuleStatus.KNOWN if is_evident else rules.status(rule, device, probe=True)
+        if not status.is_proven:
+            return None
+        return Notice.for_rule(self._context, Match(rule, status, "", device.type), subject, device)
+
+
+def _notice_for(rule_id: str, subject: str, device: torch.device, is_evident: bool) -> Notice | None:
+    run = None if thread_state.suspensions > 0 else next((each for each in list(_running) if each.is_in_force()), None)
+    return None if run is None else run.notice_for(rule_id, subject, device, is_evident)
+
+
+def _repairs(notice: Notice | None) -> bool:
+    return notice is not None and notice.context.config.on_fault == "repair"
+
+
+def _report(notice: Notice | None) -> None:
+    if notice is None:
+        return
+    if _repairs(notice):
+        notice.say_repaired("patch")
+    else:
+        notice.say_left()
+
+
+def _wrap_muon_step(step: Callable[..., None]) -> Callable[..., None]:
     """Newton-Schulz normalises a bfloat16 input in place (https://github.com/pytorch/pytorch/pull/194664)."""
-    module: Any = sys.modules.get("torch.optim._muon")
-    if not all(hasattr(module, name) for name in ("_single_tensor_muon", "_zeropower_via_newtonschulz")):
-        return
-    step, orthogonalise = module._single_tensor_muon, module._zeropower_via_newtonschulz
-    decided = functools.cache(lambda device: decide("muon-bf16-momentum", device, "Muon", False))
 
-    def patched_step(params: Any, *args: Any, **options: Any) -> Any:
-        exposed = [p for p in params if p.dtype == torch.bfloat16 and not options.get("nesterov")]
-        if exposed and (report := decided(exposed[0].device)):
-            report()
-            if repair:
-                with patched(module, "_zeropower_via_newtonschulz", lambda x, *a: orthogonalise(x.clone(), *a)):
-                    return step(params, *args, **options)
-        return step(params, *args, **options)
+    def patched_step(params: list[Tensor], *args: object, **options: object) -> None:
+        exposed = [] if options.get("nesterov") else [each for each in params if each.dtype == torch.bfloat16]
+        notice = _notice_for("muon-bf16-momentum", "Muon", exposed[0].device, False) if exposed else None
+        _report(notice)
+        with workarounds.muon_orthogonalises_a_copy() if _repairs(notice) else contextlib.nullcontext():
+            step(params, *args, **options)
 
-    stack.enter_context(patched(module, "_single_tensor_muon", patched_step))
+    return patched_step
 
 
-def _checkpoint(stack: contextlib.ExitStack, decide: Decide, repair: bool) -> None:
-    """Checkpointing replays a device's random state only if the device's module has `_initialized`.
-
-    See https://github.com/pytorch/pytorch/issues/127676.
-    """
-    report = None if hasattr(torch.mps, "_initialized") else decide("mps-checkpoint-rng", MPS, "checkpoint", True)
-    if report is None:
-        return
-    get_state, set_state = torch.mps.get_rng_state, torch.mps.set_rng_state
-    set_device_states = torch.utils.checkpoint.set_device_states
-    names_device = "device_type" in inspect.signature(set_device_states).parameters
-    replays: list[torch.Tensor] = []
-
-    def replay(devices: Any, states: Any, **options: Any) -> None:
-        if not states or not (options.get("device_type") == "mps" if names_device else not torch.cuda.is_initialized()):
-            return set_device_states(devices, states, **options)
-        if repair:
-            set_state(states[0])
-        replays.append(get_state())
-
-    def restore(state: torch.Tensor, *device: Any) -> None:
-        drew = bool(replays) and not torch.equal(replays.pop(), get_state())
-        set_state(state)
-        if drew:
-            report()
-
-    for owner, name, value in (
-        (torch.mps, "_initialized", True),
-        (torch.mps, "device", getattr(torch.mps, "device", contextlib.nullcontext)),
-        (torch.mps, "get_rng_state", lambda device="mps": get_state()),
-        (torch.mps, "set_rng_state", lambda new_state, device="mps": restore(new_state)),
-        (torch.utils.checkpoint, "set_device_states", replay),
-    ):
-        stack.enter_context(patched(owner, name, value))
+def _before_recomputing(saved_state: Tensor) -> None:
+    """Checkpointing does not replay the random state of mps (https://github.com/pytorch/pytorch/issues/127676)."""
+    if _repairs(_notice_for("mps-checkpoint-rng", "checkpoint", MPS, True)):
+        workarounds.set_mps_state(saved_state)
+    _replays.states.append(torch.mps.get_rng_state())
 
 
-def _grad_scaler(stack: contextlib.ExitStack, decide: Decide, repair: bool) -> None:
+def _after_recomputing() -> None:
+    if _replays.states and not torch.equal(_replays.states.pop(), torch.mps.get_rng_state()):  # else it drew nothing
+        _report(_notice_for("mps-checkpoint-rng", "checkpoint", MPS, True))
+
+
+def _wrap_grad_scaler(method: Callable[..., object]) -> Callable[..., object]:
     """In torch 2.7, GradScaler calls `.double()`, and its own two ops have no kernels for mps."""
-    scaler = getattr(torch.amp, "GradScaler", None)
 
-    def refused(function: str, error: Exception, needs_float64: bool) -> bool:
-        if report := decide("mps-gradscaler-float64", MPS, "GradScaler", True):
-            report()
-        return repair and report is not None
+    def on_refusal(function: str, error: Exception, needs_float64: bool) -> bool:
+        notice = _notice_for("mps-gradscaler-float64", "GradScaler", MPS, True)
+        _report(notice)
+        return _repairs(notice)
 
-    def forgiving(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-            on_mps = getattr(self, "_scale", None) is not None and self._scale.is_mps
-            with Tolerant(refused) if on_mps else contextlib.nullcontext():
-                return method(self, *args, **kwargs)
+    @functools.wraps(method)
+    def patched_method(scaler: torch.amp.GradScaler, *args: object, **kwargs: object) -> object:
+        scale = workarounds.scale_of(scaler)
+        with RetryOnCpuMode(on_refusal) if scale is not None and scale.is_mps else contextlib.nullcontext():
+            return method(scaler, *args, **kwargs)
 
-        return run
-
-    for name in ("unscale_", "update", "_check_inf_per_device") if scaler else ():
-        stack.enter_context(patched(scaler, name, forgiving(getattr(scaler, name))))
+    return patched_method

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
+
+import torch
 
 FORMAT = 1
+
+ReportKind = Literal["audit", "compare", "doctor", "report"]
+Evidence = Literal["known", "shown", "doubtful", "unconfirmed", "crashed", "hung"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Finding:
     "known", "shown" by a probe or a check, "doubtful", "unconfirmed", or "crashed" and "hung" for a probe.
     """
 
-    verdict: str
+    verdict: Literal["fault", "expected"]
     message: str
     op: str | None = None
     subject: str | None = None
@@ -29,7 +32,7 @@ class Finding:
     cause: str | None = None
     error: float | None = None
     allowed: float | None = None
-    evidence: str = "shown"
+    evidence: Evidence = "shown"
     remedy: str | None = None
     fix: str | None = None
     location: str | None = None
@@ -39,18 +42,59 @@ class Finding:
     catalog_entry: str | None = dataclasses.field(default=None, repr=False)
 
 
-@dataclasses.dataclass
-class Report:
-    """The result of `doctor`, `audit` or `compare`. Print it, show it in a notebook, or take `to_dict()`."""
+@dataclasses.dataclass(frozen=True)
+class Reproducer:
+    """A script that shows a fault, and a rule for it."""
 
-    kind: str
+    name: str  # fit for a file
+    script: str
+    shows_fault: bool | None  # with synthetic inputs; None if it was too large to try
+    inputs: list[torch.Tensor] | None  # the real ones, kept only where the synthetic ones fail
+    entry: str
+
+    def save(self, folder: Path, include_data: bool = False) -> list[Path]:
+        """Write the script and a rule file, and with `include_data` the real inputs if the script needs them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = [folder / f"{self.name}.py", folder / f"{self.name}.toml"]
+        paths[0].write_text(self.script, encoding="utf-8")
+        paths[1].write_text(self.entry, encoding="utf-8")
+        if include_data and self.inputs is not None:
+            paths.append(folder / f"{self.name}-inputs.pt")
+            torch.save(self.inputs, paths[-1])
+        return paths
+
+
+class CauseRow(TypedDict):
+    name: str
+    error_without: float
+    line: str
+
+
+class TensorRow(TypedDict):
+    name: str
+    error: float
+    allowed: float
+    verdict: Literal["expected", "fault", "unchecked"]
+
+
+class LayerRow(TypedDict):
+    name: str
+    type: str
+    error: float
+
+
+@dataclasses.dataclass
+class ReportData:
+    """All of a `Report` but the ways to show it."""
+
+    kind: ReportKind
     subject: str
     findings: list[Finding] = dataclasses.field(default_factory=list)
     unchecked: list[str] = dataclasses.field(default_factory=list)
     checked: int = 0
     unconfirmed: list[Finding] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    reproducers: list[Any] = dataclasses.field(default_factory=list)
+    reproducers: list[Reproducer] = dataclasses.field(default_factory=list)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -59,67 +103,30 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """No fault was found, and at least one thing was checked."""
+        """No fault was found, and at least one thing was checked on the device in question."""
         return not self.faults and self.checked > 0
 
     @property
-    def causes(self) -> list[dict[str, Any]]:
+    def causes(self) -> list[CauseRow]:
         """From `compare`, biggest first: `name`, `error_without` it, and the `line` that removes it."""
         return self.details.get("causes", [])
 
     @property
-    def tensors(self) -> list[dict[str, Any]]:
+    def tensors(self) -> list[TensorRow]:
         """From `compare`, each output and gradient: `name`, relative `error`, `allowed` and `verdict`."""
         return self.details.get("tensors", [])
 
     @property
-    def layers(self) -> list[dict[str, Any]]:
+    def layers(self) -> list[LayerRow]:
         """From `compare`, each module in the order of running: `name`, `type` and its output's relative `error`."""
         return self.details.get("layers", [])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that `json.dumps` takes. An infinite error is the string "inf"."""
+        """Return plain data that `json.dumps` takes. An infinite error is the string "inf"."""
         fields = dataclasses.asdict(dataclasses.replace(self, reproducers=[]))
         del fields["reproducers"]
         details = fields.pop("details")
         return _jsonable({"format": FORMAT, "ok": self.ok, **fields, **details})
-
-    def to_html(self) -> str:
-        """One self-contained page."""
-        from devicesafe._reports import html
-
-        return html.page(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as HTML, JSON or text, by the path's suffix."""
-        suffix = Path(path).suffix.lower()
-        as_json = json.dumps(self.to_dict(), indent=2) if suffix == ".json" else None
-        Path(path).write_text(self.to_html() if suffix in (".html", ".htm") else as_json or str(self), encoding="utf-8")
-
-    def save_reproducers(self, folder: str | os.PathLike[str], include_data: bool = False) -> list[Path]:
-        """Write a script and a rule file for each wrong op, and return their paths.
-
-        Only with `include_data` are real inputs written, and only for a fault that synthetic ones do not show.
-        """
-        from devicesafe._audit import reproducer
-
-        return [path for made in self.reproducers for path in reproducer.save(made, Path(folder), include_data)]
-
-    def _repr_html_(self) -> str:
-        from devicesafe._reports import html
-
-        return html.fragment(self)
-
-    def __str__(self) -> str:
-        from devicesafe._reports import text
-
-        return text.render(self)
-
-    def __repr__(self) -> str:
-        return f"<Report of {self.kind}: ok={self.ok}, {len(self.faults)} faults, {len(self.unchecked)} unchecked>"
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
 
 def _jsonable(value: Any) -> Any:

@@ -7,7 +7,6 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
-from devicesafe._api.doctor import remedy
 from devicesafe._catalog.rules import Rule
 from devicesafe._errors import InputError
 
@@ -23,7 +22,7 @@ def find(name: str, rules: Sequence[Rule]) -> Rule:
 
 
 def rows(rule: Rule) -> list[tuple[str, str]]:
-    """The entry's facts, each under a label."""
+    """List the entry's facts, each under a label."""
     by_text: dict[str, list[str]] = {}
     for op, condition in rule.when.items():
         by_text.setdefault(condition.text, []).append(op.removeprefix("aten::"))
@@ -44,7 +43,7 @@ def rows(rule: Rule) -> list[tuple[str, str]]:
         ("Trigger", rule.trigger),
         ("Affects", rule.affects),
         ("Fix", rule.describe_fix() + (f" Note: {note}" if note else "")),
-        ("Remedy", remedy(rule)),
+        ("Remedy", rule.describe_remedy()),
         ("Probe", probe or "none"),
         ("Evidence", (rule.evidence or "") + (f"; checked {rule.checked}" if rule.checked else "")),
         ("Related", ", ".join(rule.related)),

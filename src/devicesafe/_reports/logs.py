@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from devicesafe._errors import InputError, counted
-from devicesafe._events import LEVELS, Event, Key
+from devicesafe import _toml
+from devicesafe._errors import InputError
+from devicesafe._events import LEVELS, Event, EventKey
 from devicesafe._events.log_file import FORMAT
-from devicesafe._reports.data import Finding, Report
+from devicesafe._reports.data import Finding
+from devicesafe._reports.report import Report
+from devicesafe._text import counted
 
-_STANDING = ("fault", "precision")  # the kinds of event that devicesafe did not put right
+_UNRESOLVED_KINDS = ("fault", "precision")  # the kinds of event that devicesafe did not put right
 
 
 def files_of(path: Path) -> list[Path]:
-    """A log file and those of its run's other ranks; or the log files in a folder."""
+    """List a log file and those of its run's other ranks; or the log files in a folder."""
     if path.is_dir():
         return sorted(path.glob("*.jsonl"))
     name = re.sub(r"\.rank\d+(?=\.[^.]*$|$)", "", path.name)
@@ -36,28 +37,34 @@ def read(paths: Sequence[str]) -> Report:
             raise InputError(f"{path}: no such log file. Give the path that log_file was set to.")
         files.update({each.resolve(): each for each in found})
     report = Report("report", ", ".join(map(str, files.values())), checked=len(files))
-    merged: dict[Key, tuple[Event, set[int]]] = {}
+    merged: dict[EventKey, tuple[Event, set[int]]] = {}
     for file in files.values():
         for event, rank in _events(file, report):
             first, ranks = merged.get(event.key, (dataclasses.replace(event, count=0), set()))
             merged[event.key] = dataclasses.replace(first, count=first.count + event.count), ranks | {rank}
     ordered = sorted(merged.values(), key=lambda pair: list(LEVELS).index(pair[0].kind))
     for event, ranks in ordered:
-        where = f" On rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}." * (len(files) > 1)
+        where = _name_ranks(ranks) if len(files) > 1 else ""
         if event.kind == "unchecked":
             report.unchecked.append(f"{event.subject}: {event.message}{where}")
         else:
-            verdict = "fault" if event.kind in _STANDING else "expected"
-            fields: dict[str, Any] = {
-                "op": event.op,
-                "subject": event.subject,
-                "rule": event.rule,
-                "count": event.count,
-            }
-            report.findings.append(Finding(verdict, event.message + where, cause=event.kind, **fields))
+            finding = Finding(
+                verdict="fault" if event.kind in _UNRESOLVED_KINDS else "expected",
+                message=event.message + where,
+                op=event.op,
+                subject=event.subject,
+                rule=event.rule,
+                cause=event.kind,
+                count=event.count,
+            )
+            report.findings.append(finding)
     report.details["events"] = [{**dataclasses.asdict(event), "ranks": sorted(ranks)} for event, ranks in ordered]
     report.notes.append(f"{counted(len(ordered), 'event')} in {counted(len(files), 'file')}.")
     return report
+
+
+def _name_ranks(ranks: set[int]) -> str:
+    return f" On {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, sorted(ranks)))}."
 
 
 def _events(file: Path, report: Report) -> Iterator[tuple[Event, int]]:
@@ -65,8 +72,7 @@ def _events(file: Path, report: Report) -> Iterator[tuple[Event, int]]:
         data = file.read_bytes()
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}).") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    lines = [line.strip() for line in data.decode(encoding, "replace").split("\n")]
+    lines = [line.strip() for line in _toml.decode(data, "replace").split("\n")]
     for number, line in enumerate(lines, 1):
         if not line:
             continue
@@ -81,7 +87,7 @@ def _events(file: Path, report: Report) -> Iterator[tuple[Event, int]]:
         yield _event(fields, f"{file}: line {number}")
 
 
-def _event(fields: Any, where: str) -> tuple[Event, int]:
+def _event(fields: object, where: str) -> tuple[Event, int]:
     if not isinstance(fields, dict) or not {"kind", "subject", "message"} <= fields.keys():
         raise InputError(f"{where} is no devicesafe event: it needs a kind, a subject and a message.")
     if fields.get("format", FORMAT) != FORMAT:
@@ -92,6 +98,5 @@ def _event(fields: Any, where: str) -> tuple[Event, int]:
     if fields["kind"] not in list(LEVELS) or not isinstance(count, int) or not isinstance(rank, int):
         raise InputError(f"{where} needs whole numbers for count and rank, and a kind from: {', '.join(LEVELS)}.")
     op, rule = (None if fields.get(name) is None else str(fields[name]) for name in ("op", "rule"))
-    return Event(
-        fields["kind"], str(fields["subject"]), op, rule, str(fields.get("device")), str(fields["message"]), count
-    ), rank
+    subject, device, message = (str(fields.get(name)) for name in ("subject", "device", "message"))
+    return Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code", ""))), rank

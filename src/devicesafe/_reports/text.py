@@ -7,8 +7,8 @@ import shutil
 import textwrap
 from typing import TextIO
 
-from devicesafe._errors import counted, plain
-from devicesafe._reports.data import Finding, Report
+from devicesafe._reports.data import Finding, ReportData, ReportKind
+from devicesafe._text import counted, escape_controls
 
 _CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33"}
 
@@ -23,7 +23,7 @@ class Page:
         self.lines: list[str] = []
 
     def add(self, text: str = "", style: str | None = None, indent: int = 0, label: str = "") -> None:
-        head, text = " " * indent + label, plain(text)
+        head, text = " " * indent + label, escape_controls(text)
         wrapper = textwrap.TextWrapper(
             self.width or 1 << 30, head, " " * len(head), break_long_words=False, break_on_hyphens=False
         )
@@ -31,7 +31,7 @@ class Page:
             self.lines.append(f"\x1b[{_CODES[style]}m{line}\x1b[0m" if style and self.colour else line)
 
     def table(self, rows: list[list[str]]) -> None:
-        rows = [[plain(cell) for cell in row] for row in rows]
+        rows = [[escape_controls(cell) for cell in row] for row in rows]
         widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]))]
         self.lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -43,8 +43,8 @@ class Page:
         return "\n".join(self.lines)
 
 
-def sections(report: Report) -> list[tuple[str, list[Finding]]]:
-    """The findings under their headings, worst first."""
+def sections(report: ReportData) -> list[tuple[str, list[Finding]]]:
+    """Group the findings under their headings, worst first."""
 
     def faults(*evidence: str) -> list[Finding]:
         return [finding for finding in report.faults if finding.evidence in evidence]
@@ -65,16 +65,17 @@ def sections(report: Report) -> list[tuple[str, list[Finding]]]:
     return [(title, findings) for title, findings in found if findings]
 
 
-def title(finding: Finding, kind: str) -> str:
+def title(finding: Finding, kind: ReportKind) -> str:
     if kind == "doctor":
         return str(finding.rule)
     where = f" in {finding.subject}" if finding.op and finding.subject else ""
     phase = f" ({finding.phase})" if finding.phase else ""
-    return f"{f'[{finding.cause}] ' * (kind == 'report')}{finding.op or finding.subject}{where}{phase}"
+    label = f"[{finding.cause}] " if kind == "report" else ""
+    return f"{label}{finding.op or finding.subject}{where}{phase}"
 
 
-def facts(finding: Finding, kind: str) -> list[tuple[str, str]]:
-    """A finding's labelled details."""
+def facts(finding: Finding, kind: ReportKind) -> list[tuple[str, str]]:
+    """List a finding's labelled details."""
     rows = [
         ("times", str(finding.count) if finding.count > 1 else None),
         ("line", finding.location),
@@ -86,8 +87,8 @@ def facts(finding: Finding, kind: str) -> list[tuple[str, str]]:
     return [(label, value) for label, value in rows if value]
 
 
-def tables(report: Report, most: int = 8) -> list[tuple[str, list[list[str]]]]:
-    """A comparison's tables, each with a heading and a first row of column names."""
+def tables(report: ReportData, most: int = 8) -> list[tuple[str, list[list[str]]]]:
+    """List a comparison's tables, each with a heading and a first row of column names."""
     found = []
     if report.causes:
         rows = [[c["name"], f"{c['error_without']:.1e}", c["line"]] for c in report.causes]
@@ -108,15 +109,18 @@ def tables(report: Report, most: int = 8) -> list[tuple[str, list[list[str]]]]:
             [report.layers[i]["name"], report.layers[i]["type"], f"{report.layers[i]['error']:.1e}", _growth(factor)]
             for factor, i in chosen
         ]
-        found += [("Where the error grows", [["layer", "type", "error", "growth"], *rows])] * bool(rows)
+        if rows:
+            found.append(("Where the error grows", [["layer", "type", "error", "growth"], *rows]))
     return found
 
 
 def _growth(factor: float) -> str:
-    return "first" if factor == float("inf") else f"x{factor:,.{int(factor < 10)}f}"
+    if factor == float("inf"):
+        return "first"
+    return f"x{factor:.1f}" if factor < 10 else f"x{factor:,.0f}"
 
 
-def conclusion(report: Report) -> str:
+def conclusion(report: ReportData) -> str:
     faults = len(report.faults)
     if not report.checked and not faults:
         return "Nothing was checked, so this is no all-clear."
@@ -131,8 +135,8 @@ def conclusion(report: Report) -> str:
     return f"{head}{rest}."
 
 
-def render(report: Report, stream: TextIO | None = None) -> str:
-    """The report as text. Give the stream that it is meant for, to have it styled if that is a terminal."""
+def render(report: ReportData, stream: TextIO | None = None) -> str:
+    """Write the report as text. Give the stream that it is meant for, to have it styled if that is a terminal."""
     page = Page(stream)
     page.add(f"devicesafe {report.kind}: {report.subject}", "bold")
     for note in report.notes:

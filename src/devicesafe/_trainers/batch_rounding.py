@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from devicesafe import _trees
-from devicesafe._context import Scope
-from devicesafe._metrics import precision
+from devicesafe._context import RunContext
+from devicesafe._events import Code
+from devicesafe._text import dtype_name
 
 LIMIT = 0.1  # of a column's spread; ordinary data loses about 0.002 to bfloat16
 _EVERY = 16  # batches, after the first 16
 _COLUMNS = 16  # a tensor with more values in a row is sampled as one column
 
 
-class Rounding:
+class BatchRounding:
     """Sums over a sample of a stage's batches, for each floating tensor of a batch that is still on the CPU."""
 
     def __init__(self) -> None:
@@ -24,7 +23,7 @@ class Rounding:
         self.dtype: torch.dtype | None = None
         self.sums: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
-    def note(self, before: Any, after: Any) -> None:
+    def note(self, before: object, after: object) -> None:
         self.batches += 1
         if after is before or (self.batches > _EVERY and self.batches % _EVERY):
             return
@@ -41,7 +40,7 @@ class Rounding:
                 )
                 self.sums[index, columns] = origin, sums + terms.where(exact.isfinite(), 0).sum(1)
 
-    def report(self, scope: Scope) -> None:
+    def report(self, context: RunContext) -> None:
         for (index, _), (origin, (count, total, squares, errors)) in self.sums.items():
             variance = squares / count - (total / count) ** 2
             share = (errors / count / variance).where((variance > 0) & (count >= 8), 0).sqrt()
@@ -49,7 +48,7 @@ class Rounding:
                 near = float((origin + total / count)[share.argmax()])
                 message = (
                     f"Tensor {index} of the batch holds values near {near:.5g}, and the cast to "
-                    f"{precision.name(self.dtype)} moves them by {float(share.max()):.0%} of their spread before the "
+                    f"{dtype_name(self.dtype)} moves them by {float(share.max()):.0%} of their spread before the "
                     "step sees them. Losses and metrics on them are off. Use precision='bf16-mixed', or rescale them."
                 )
-                scope.emit("precision", f"batch[{index}]", "cpu", message)
+                context.emit(Code.BATCH_ROUNDED, f"batch[{index}]", "cpu", message)

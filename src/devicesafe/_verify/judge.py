@@ -1,240 +1,194 @@
-"""Judging one call's results against a reference on that call's own inputs."""
+"""Judging one call's outputs against references on that call's own inputs, with a second opinion before any blame."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+import math
 
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
-from devicesafe._compat import tf32
-from devicesafe._dispatch import references
-from devicesafe._dispatch.call import Call, leaves
-from devicesafe._errors import brief
-from devicesafe._verify import comparison_rules, verdict
-from devicesafe._verify.verdict import Verdict
+from devicesafe._compat import arithmetic, autograd
+from devicesafe._compat.arithmetic import Reduced
+from devicesafe._dispatch.call import Call
+from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._text import dtype_name
+from devicesafe._verify import random_draws, tolerance
+from devicesafe._verify.references import NoReferenceError, Outputs, References, is_inexact
+from devicesafe._verify.ties import is_a_tie
+from devicesafe._verify.verdict import Verdict, unchecked, worst, wrong
 
-# The kernels want these in float32, whatever the dtype of the rest; and a step count is exact.
-_FLOAT32_ARGUMENTS = ("grad_scale", "found_inf", "inv_scale", "state_steps")
-_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "linear", "_addmm_activation", "attention")
-_CONVOLUTIONS = ("convolution", "_cudnn_rnn", "mkldnn_rnn_layer")
-_ELEMENTWISE = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_fused_adagrad")
-_WIDE = {False: torch.float64, True: torch.complex128}
-
-
-def results(call: Call, returned: Any) -> list[Any]:
-    """All that a call produced: its results, then the arguments that it wrote to and did not return."""
-    found = [item for item in leaves(returned) if returned is not None]
-    return found + [tensor for tensor in call.written if not any(tensor is item for item in found)]
+_FAR_WORSE = 30  # times the CPU's error; a device beyond that is to blame even where the CPU fails too
+_GROSS = 0.25  # of the result's norm; no choice of algorithm explains so much between two runs on the CPU
 
 
-def reduced_mode(call: Call, device_type: str | None = None) -> str | None:
-    """ "tf32" or "bf16" if the settings let this call round its float32 inputs to that."""
-    short = call.name.removeprefix("aten::").removesuffix("_").removesuffix("_backward")
-    if short in _CONVOLUTIONS:
-        return tf32.conv_mode(device_type or call.device.type)
-    return tf32.matmul_mode(device_type or call.device.type) if short in _MATMULS or "attention" in short else None
+def judge(call: Call, actual: Outputs, *, reduced: Reduced | None = None, ran_on_cpu: bool = False) -> Verdict:
+    """Judge `actual`, the outputs of a call. Both are CPU copies, and `call` has the inputs as they were.
 
-
-def judge(call: Call, found: list[Any], *, trust_cpu: bool = False, reduced: str | None = None) -> Verdict:
-    """The verdict on `found`, the `results` of a call. Both are CPU copies; `call` holds the inputs as they were.
-
-    With `trust_cpu`, a result that the CPU's kernel shares in the same dtype passes. `reduced` is the call's
-    `reduced_mode`.
+    `reduced` is the format that the settings let the call round its float32 inputs to.
     """
-    if call.name in comparison_rules.OPAQUE:
-        return Verdict("unchecked", note="it reads state in the device's own layout")
-    with exact_cpu(), torch.no_grad():
+    if spec_of(call.op).reads_opaque_state:
+        return unchecked(Code.OP_NO_REFERENCE, "it reads state in the device's own layout")
+    with arithmetic.exact_cpu(), torch.no_grad():
         if call.is_random:
-            return comparison_rules.judge_random(call, found)
+            return random_draws.judge_draw(call, actual)
         try:
-            outcome = _Judge(call, found, reduced).run(trust_cpu)
-        except _NoReference as error:
-            return Verdict("unchecked", note=f"the CPU has no reference for it ({error})")
-        if outcome.is_bad and (reason := comparison_rules.is_undefined(call)):
-            return Verdict("unchecked", note=reason)
-        return outcome
-
-
-@contextlib.contextmanager
-def exact_cpu() -> Iterator[None]:
-    """Keep the user's autocast and matmul settings away from references."""
-    undo = tf32.hold_matmul() if tf32.matmul_mode("cpu") else []
-    try:
-        with _compat.no_autocast():
-            yield
-    finally:
-        for step in undo:
-            step()
-
-
-class _NoReference(Exception):
-    pass
-
-
-def _is_inexact(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+            return _Judge(call, References(call, len(actual), reduced), ran_on_cpu).verdict_on(actual)
+        except NoReferenceError as error:
+            return unchecked(Code.OP_NO_REFERENCE, f"the CPU has no reference for it ({error})")
 
 
 class _Judge:
-    def __init__(self, call: Call, found: list[Any], reduced: str | None) -> None:
-        self.call, self.found = call, found
-        self.exempt = {id(t) for t in leaves([call[name] for name in _FLOAT32_ARGUMENTS])}
-        self.reduced_eps = {None: 0.0, "tf32": verdict.TF32_EPS, "bf16": verdict.epsilon(torch.bfloat16)}[reduced]
-        inputs = [t for t in call.tensors if _is_inexact(t) and id(t) not in self.exempt]
-        self.coarsest = max((t.dtype for t in inputs), key=verdict.epsilon, default=torch.float64)
-        self.generator = torch.Generator().manual_seed(0)
-        self.shaken: list[list[Any]] = []
-        self._same: list[Any] | None = None
-        self._wide: list[Any] | None = None
+    def __init__(self, call: Call, references: References, ran_on_cpu: bool) -> None:
+        self._call, self._spec, self._references, self._ran_on_cpu = call, spec_of(call.op), references, ran_on_cpu
 
-    def run(self, trust_cpu: bool) -> Verdict:
-        call = self.call
-        own_dtype = call.name in comparison_rules.OWN_DTYPE or not any(map(_is_inexact, self.found))
-        quick = own_dtype or (trust_cpu and call.name not in references.OWN)
+    def verdict_on(self, actual: Outputs) -> Verdict:
+        if not actual:
+            return Verdict("ok", is_all_zeros=True)
         verdicts = []
-        for position, found in enumerate(self.found):
-            is_result = position < len(self.found) - len(self._hidden_writes())
-            if found is None or (is_result and not comparison_rules.is_compared(call, position)):
-                continue
-            right = (self.same_dtype() if quick or not _is_inexact(found) else self.wide())[position]
-            if right is None:
-                continue
-            if (
-                not is_result
-                and "cudnn" in call.name
-                and torch.equal(found, self._hidden_writes()[position - len(self.found)])
-            ):
-                verdicts.append(Verdict("unchecked", note="no update of its running statistics could be seen"))
-            elif not _is_inexact(found):
-                verdicts.append(self._exactly(position, right))
-            elif found.numel() or right.numel():
-                verdicts.append(self._closely(position, right, quick))
-        return verdict.worst(verdicts) if verdicts or not self.found else Verdict("ok", trivial=True)
+        for position in self._compared_positions(actual):
+            first = self._first_opinion(actual, position)
+            if first is not None:
+                verdicts.append(first if first.status == "ok" else self._reconsider(first, actual, position))
+        return worst(verdicts)
 
-    def _hidden_writes(self) -> list[Tensor]:
-        return [] if self.call.info.written else self.call.written
+    def _compared_positions(self, actual: Outputs) -> list[int]:
+        everything = range(len(actual))
+        if self._spec.compared is not None:
+            results = set(self._spec.compared(self._call))
+        else:
+            results = set(range(self._spec.values or len(actual)))
+        first_write = len(actual) - len([t for t in self._call.written if not self._call.schema.outs])
+        return [i for i in everything if actual[i] is not None and (i in results or i >= first_write)]
 
-    def _exactly(self, position: int, right: Any) -> Verdict:
-        found = self.found[position]
-        if not isinstance(found, Tensor):
-            return Verdict("ok", trivial=True) if found == right else verdict.wrong("its answer is not the CPU's")
-        if found.shape != right.shape:
-            return _misshapen(found, right)
-        if torch.equal(found, right.to(found.dtype)):
-            return Verdict("ok", trivial=not right.any())
-        if comparison_rules.is_a_tie(self.call, position, self.found, self.same_dtype()):
+    # ---- the first opinion: float64 --------------------------------------------------------------------------------
+
+    def _first_opinion(self, outputs: Outputs, position: int) -> Verdict | None:
+        actual = outputs[position]
+        is_exact = not is_inexact(actual) or self._spec.depends_on_dtype
+        expected = (self._references.own_dtype if is_exact else self._references.float64)[position]
+        if expected is None:
+            return None
+        if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+            return Verdict("ok", is_all_zeros=True) if actual == expected else wrong("its answer is not the CPU's")
+        if actual.numel() == 0 and expected.numel() == 0:
+            return Verdict("ok", is_all_zeros=True)
+        if actual.shape != expected.shape:
+            if actual.numel() != expected.numel() or self._spec.reference is None:
+                return wrong(f"its result has shape {list(actual.shape)}, and should have {list(expected.shape)}")
+            actual = actual.reshape(expected.shape)
+        if not is_inexact(actual):
+            return self._exactly(outputs, position, actual, expected)
+        if self._left_unchanged(outputs, position, expected):
+            if self._call.name == "aten::cudnn_batch_norm":
+                return unchecked(Code.OP_INCONCLUSIVE, "no update of its running statistics could be seen")
+            return wrong("it left the tensor that it should update unchanged", "no update")
+        return self._closely(position, actual, expected)
+
+    def _exactly(self, outputs: Outputs, position: int, actual: Tensor, expected: Tensor) -> Verdict:
+        if torch.equal(actual, expected.to(actual.dtype)):
+            return Verdict("ok", is_all_zeros=not expected.any())
+        if is_a_tie(self._call, position, outputs, self._references.own_dtype):
             return Verdict("ok")
-        flushed = self._reference(self.call.map(_flushed))[position]
-        if flushed.shape == found.shape and torch.equal(found, flushed):
+        flushed = self._references.without_subnormals()[position]
+        if isinstance(flushed, Tensor) and flushed.shape == actual.shape and torch.equal(actual, flushed):
             return Verdict("ok")
-        return verdict.wrong(f"{int((found != right).sum())} of {found.numel()} exact values differ from the CPU's")
+        return wrong(f"{int((actual != expected).sum())} of {actual.numel()} exact values differ from the CPU's")
 
-    def _closely(self, position: int, right: Tensor, quick: bool) -> Verdict:
-        call = self.call
-        found, right = comparison_rules.in_order(call, self.found[position]), comparison_rules.in_order(call, right)
-        eps = max(self._eps(found.dtype), self._eps(self.coarsest))
-        pointwise = call.info.is_pointwise or (call.name.startswith(_ELEMENTWISE) and "norm" not in call.name)
-        allowed = verdict.limit(eps, 1 if pointwise else max(2, *(t.numel() for t in (found, *call.tensors))))
-        if found.shape != right.shape:
-            if found.numel() != right.numel() or call.name not in references.OWN:
-                return _misshapen(found, right)
-            found = found.reshape(right.shape)
-        if self._did_nothing(position, right):
-            return verdict.wrong("it left the tensor that it should update unchanged")
-        if verdict.is_close(found, right, eps * min(allowed / 10, 16)):
-            return Verdict("ok", 0.0, allowed, trivial=not right.any())
-        if call.name in comparison_rules.OWN_DTYPE:
-            if call.name == "aten::histc":  # a value on a bin's edge may fall either way
-                return Verdict("unchecked", note="its bins differ from the CPU's, which rounding at an edge can cause")
-            return verdict.measure(found, right, [right], eps, allowed)
-        right = comparison_rules.in_order(call, self.wide()[position]) if quick else right
-        if found.shape != right.shape:
-            return Verdict("unchecked", note="its result has another shape in float64")
-        for shakes in (1 if found.numel() >= 1024 else 4, 8 if found.numel() < 1 << 18 else 3):
-            while len(self.shaken) < shakes:
-                self.shaken.append(self._float64(shake=True))
-            others = [comparison_rules.in_order(call, run[position]) for run in self.shaken]
-            outcome = verdict.measure(
-                found, right, [o for o in others if o.shape == right.shape] or [right], eps, allowed
-            )
-            if not outcome.is_bad:
-                break
-        return outcome
+    def _closely(self, position: int, actual: Tensor, expected: Tensor) -> Verdict:
+        references = self._references
+        actual, expected = self._in_order(actual), self._in_order(expected)
+        eps = max(references.eps(actual.dtype), references.eps(references.coarsest))
+        terms = 1 if self._spec.is_elementwise else max(2, *(t.numel() for t in (actual, *self._call.tensors)))
+        allowed = tolerance.limit(eps, terms)
+        if tolerance.is_close(actual, expected, eps * min(allowed / 10, 16)):
+            return Verdict("ok", 0.0, allowed, is_all_zeros=not expected.any())
+        if self._spec.depends_on_dtype:
+            return tolerance.measure(actual, expected, [expected], eps, allowed)
 
-    def _did_nothing(self, position: int, right: Tensor) -> bool:
-        """An update by a small step is lost in the rounding of the sum, so a missing one is looked for apart."""
-        written = self.call.written
-        index = position - (len(self.found) - len(written))
-        if not self.call.info.written or self.call.info.outs or not 0 <= index < len(written):
+        def measure(runs: list[Outputs]) -> Verdict:
+            others = [self._in_order(other) for run in runs if isinstance(other := run[position], Tensor)]
+            alike = [other for other in others if other.shape == expected.shape]
+            return tolerance.measure(actual, expected, alike or [expected], eps, allowed)
+
+        # One run gives a fair unit for a large result. Before any blame, take more.
+        verdict = measure(references.perturbed(1 if actual.numel() >= 1024 else 4))
+        if verdict.is_bad:
+            verdict = measure(references.perturbed(8 if actual.numel() < 1 << 18 else 3) + references.float32_scalars)
+        return verdict
+
+    def _in_order(self, result: Tensor) -> Tensor:
+        return result if self._spec.in_order is None else self._spec.in_order(self._call, result)
+
+    def _left_unchanged(self, outputs: Outputs, position: int, expected: Tensor) -> bool:
+        """Detect an in-place op that did nothing.
+
+        In `p += lr * g` the step can be below the tolerance for `p`, so that doing nothing would pass.
+        """
+        written, actual = self._call.written, outputs[position]
+        index = position - (len(outputs) - len(written))
+        if self._call.schema.outs or index < 0 or not isinstance(actual, Tensor) or actual.is_complex():
             return False
-        before, found = written[index], self.found[position]
-        if before.shape != found.shape or found.is_complex() or not torch.equal(before, found):
+        before = written[index]
+        if before.shape != actual.shape or not torch.equal(before, actual):
             return False
-        step = (right - before).abs() - torch.finfo(found.dtype).tiny
-        return bool((step > 8 * verdict.epsilon(found.dtype) * before.abs()).float().mean() > 0.25)
+        step = (expected.double() - before.double()).abs() - torch.finfo(actual.dtype).tiny
+        return bool((step > 8 * tolerance.epsilon(actual.dtype) * before.double().abs()).float().mean() > 0.25)
 
-    def _eps(self, dtype: torch.dtype) -> float:
-        return max(verdict.epsilon(dtype), self.reduced_eps if dtype == torch.float32 else 0.0)
+    # ---- the second opinion: the CPU in the op's own dtype ---------------------------------------------------------
 
-    def same_dtype(self) -> list[Any]:
-        if self._same is None:
-            written = set(map(id, self.call.written))
-            try:
-                self._same = self._reference(self.call.map(lambda t: t.clone() if id(t) in written else t))
-            except _NoReference:  # the CPU lacks many 16-bit kernels
-                self._same = self.wide()
-        return self._same
+    def _reconsider(self, first: Verdict, outputs: Outputs, position: int) -> Verdict:
+        """Return the final verdict on an output that did not simply pass."""
+        if first.status == "unchecked":
+            return Verdict("ok") if self._agrees_with_cpu(outputs, position) else first
+        if self._spec.why_undefined is not None and (why := self._spec.why_undefined(self._call)):
+            return unchecked(Code.OP_INCONCLUSIVE, why)
+        if (excused := self._excuse_for_non_finite(first)) is not None:
+            return Verdict("ok") if self._agrees_with_cpu(outputs, position) else excused
+        second = self._first_opinion(self._references.own_dtype, position)
+        if second is not None and second.is_bad:
+            return self._when_the_cpu_fails_too(first, second, outputs, position)
+        if self._ran_on_cpu and first.share_off < _GROSS:
+            return self._rounds_so_everywhere(first)
+        return first
 
-    def wide(self) -> list[Any]:
-        if self._wide is None:
-            self._wide = self._float64(shake=False)
-        return self._wide
+    def _excuse_for_non_finite(self, first: Verdict) -> Verdict | None:
+        """Non-finite inputs prove nothing, since devices pass them on in different ways. Masks of -inf are ordinary."""
+        inputs = [tensor for tensor in self._call.tensors if is_inexact(tensor) and not _is_finite(tensor)]
+        only_masks = all(not t.is_complex() and _is_finite(t.double().clamp_min(0)) for t in inputs)
+        if first.flaw == "nan dropped" and (inputs or not self._spec.is_elementwise):
+            if autograd.current_node() is None:  # in a backward pass, a GradScaler overflows on purpose
+                return dataclasses.replace(first, status="doubtful")
+        elif not inputs or (only_masks and first.flaw is None):
+            return None
+        return unchecked(Code.OP_INCONCLUSIVE, "its inputs hold NaN or infinity, which devices pass on differently")
 
-    def _float64(self, shake: bool) -> list[Any]:
-        def widen(tensor: Tensor) -> Tensor:
-            if not _is_inexact(tensor) or id(tensor) in self.exempt:
-                return tensor.clone()
-            # Contiguous, since a fault in the CPU's own kernel may depend on the strides.
-            wide = tensor.to(_WIDE[tensor.is_complex()], copy=True, memory_format=torch.contiguous_format)
-            if shake:
-                signs = torch.empty(tensor.shape, dtype=torch.int8).random_(2, generator=self.generator)
-                wide.addcmul_(wide, signs.mul_(2).sub_(1), value=self._eps(tensor.dtype))
-            return wide
+    def _when_the_cpu_fails_too(self, first: Verdict, second: Verdict, outputs: Outputs, position: int) -> Verdict:
+        is_scaled_gradient = self._references.coarsest == torch.float16 and autograd.current_node() is not None
+        if first.flaw == second.flaw and (
+            first.flaw == "no update" or (first.flaw == "nan" and not is_scaled_gradient)
+        ):
+            return dataclasses.replace(first, is_shared=True)  # a fault of torch, on every device
+        if math.isfinite(second.error) and first.error > _FAR_WORSE * second.error:
+            return first
+        if self._ran_on_cpu and first.share_off >= _GROSS and not all(t.is_contiguous() for t in self._call.tensors):
+            third = self._first_opinion(self._references.in_own_dtype(torch.contiguous_format), position)
+            if third is not None and third.status == "ok":
+                return first  # the CPU's kernel is wrong for these strides
+        return Verdict("ok") if self._agrees_with_cpu(outputs, position) else self._rounds_so_everywhere(first)
 
-        call = self.call.map(widen)
-        changes: dict[str, Any] = {
-            name: _WIDE[value.is_complex]
-            for name, value in call.arguments.items()
-            if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex)
-        }
-        if call["half_to_float"]:
-            changes["half_to_float"] = False
-        return self._reference(call.replace(**changes), self._rounded if shake else None)
+    def _rounds_so_everywhere(self, first: Verdict) -> Verdict:
+        dtype = dtype_name(self._references.coarsest)
+        why = f"in {dtype} {first.note}, but the CPU's kernel is no better, so this is precision and not the device"
+        return dataclasses.replace(unchecked(Code.OP_INCONCLUSIVE, why), is_shared=True)
 
-    def _rounded(self, tensor: Tensor) -> Tensor:
-        """Round to the op's dtype, and let gradients through as if nothing had happened."""
-        return tensor + (tensor.detach().to(self.coarsest).to(tensor.dtype) - tensor.detach())
-
-    def _reference(self, call: Call, rounded: Any = None) -> list[Any]:
-        try:
-            returned = references.run(call, rounded) if rounded else references.run(call)
-        except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            raise _NoReference(brief(error)[:120]) from None
-        right = results(call, returned)
-        # Our own references leave out the saved state at the end of the op's results.
-        split = len(right) - len(self._hidden_writes())
-        return [*right[:split], *[None] * (len(self.found) - len(right)), *right[split:]]
-
-
-def _flushed(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return tensor.clone()
-    return tensor.masked_fill(tensor.double().abs() < torch.finfo(torch.float32).tiny, 0)
+    def _agrees_with_cpu(self, outputs: Outputs, position: int) -> bool:
+        actual, expected = outputs[position], self._references.own_dtype[position]
+        if self._ran_on_cpu or not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+            return False
+        return is_inexact(actual) and tolerance.is_close(actual, expected, 4 * tolerance.epsilon(actual.dtype))
 
 
-def _misshapen(found: Tensor, right: Tensor) -> Verdict:
-    return verdict.wrong(f"its result has shape {list(found.shape)}, and should have {list(right.shape)}")
+def _is_finite(tensor: Tensor) -> bool:
+    return bool((tensor if tensor.element_size() > 1 else tensor.float()).isfinite().all())

@@ -1,195 +1,132 @@
 """Cutting a large call down to parts that can be checked on their own, so that a check's memory is bounded.
 
-An *axis* is a dimension along which an op's results depend only on the same indices of its inputs: the batch of a
-convolution, the rows of a matmul. A part keeps the first and last few indices of each axis.
+A part keeps the first and last few indices of each axis that the op's `OpSpec` names.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from devicesafe._dispatch import references
-from devicesafe._dispatch.call import Call, leaves
-from devicesafe._placement import CPU
-from devicesafe._verify import judge
+from devicesafe._dispatch.call import Call, tensors_in
+from devicesafe._ops import spec_of
+from devicesafe._ops.spec import Cut, Key, Shapes
+from devicesafe._placement import CPU, host_copy
 
-MAX_BYTES = 192 << 20  # for one part, by the estimate below
-_PER_INPUT, _PER_RESULT = 28, 120  # bytes an element: copies, float64, shaken runs and the verdict's temporaries
-
-Key = Any  # an argument's name, (name, index) for one in a list, or a result's position
-Axis = dict[Key, int]
+MAX_PART_BYTES = 192 << 20  # by the estimate below
+# Bytes for each element: copies, float64, perturbed runs and the temporaries of the tolerance.
+_BYTES_PER_INPUT, _BYTES_PER_OUTPUT = 28, 120
 
 
 @dataclasses.dataclass
 class Part:
-    """`keep[key][dim]` indices of each tensor, with `changes` to the other arguments."""
+    """`keep[key][dim]` indices of each tensor. With nothing in `keep`, it is the whole call."""
 
     keep: dict[Key, dict[int, int]] = dataclasses.field(default_factory=dict)
-    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    dropped: tuple[int, ...] = ()  # results that this part does not check
+    dropped: tuple[Key, ...] = ()
+    changes: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def inputs(self, call: Call) -> Call:
-        """Host copies of the call's arguments."""
-        if not self.keep:
-            host = call.map(lambda tensor: _cut(tensor, {}))
+        """Copy this part of the call's arguments to the host."""
+        if self.keep:
+            with_tensors = {name: value for name, value in call.arguments.items() if tensors_in(value)}
+            host = call.replace(**{name: self.argument(name, value) for name, value in with_tensors.items()})
+            fit_arguments = spec_of(call.op).fit_arguments
+            host = host if fit_arguments is None else fit_arguments(host)
         else:
-            cut = {name: self.argument(name, value) for name, value in call.arguments.items()}
-            host = call.replace(**{name: value for name, value in cut.items() if value is not call[name]})
-        changes = {**self.changes, "device": CPU} if call.kwargs.get("device") is not None else self.changes
-        if call["bias_sizes"] and self.keep:
-            changes = {**changes, "bias_sizes": [host["grad_output"].shape[1]]}
-        return host.replace(**changes)
+            host = call.map(host_copy)
+        host = host.replace(**self.changes)
+        return host if call.kwargs.get("device") is None else host.replace(device=CPU)
 
-    def results(self, call: Call, returned: Any) -> list[Any]:
-        """Host copies of what the call produced, in the order of `judge.results`."""
-        owners = {id(tensor): key for key, tensor in _keyed(call).items()}
-        written = set(map(id, call.written))
-        return [
-            None
-            if position in self.dropped
-            else _cut(item, self.keep.get(owners[id(item)] if id(item) in written else position, {}))
-            if isinstance(item, Tensor)
-            else item
-            for position, item in enumerate(judge.results(call, returned))
-        ]
+    def argument(self, name: str, value: object) -> object:
+        if isinstance(value, (list, tuple)):
+            return [self._copy((name, index), item) for index, item in enumerate(value)]
+        return self._copy(name, value)
 
-    def argument(self, name: Key, value: Any) -> Any:
-        if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
-            return [self.argument((name, i), item) for i, item in enumerate(value)]
-        return _cut(value, self.keep.get(name, {})) if isinstance(value, Tensor) else value
+    def outputs(self, call: Call, returned: object) -> list[object]:
+        """Copy this part of what the call produced to the host, with None for outputs that it says nothing about."""
+        keyed = keyed_outputs(call, returned)
+        return [None if key in self.dropped else self._copy(key, item) for key, item in keyed]
+
+    def _copy(self, key: Key, value: object) -> object:
+        return _ends(value, self.keep.get(key, {})) if isinstance(value, Tensor) else value
 
 
-def _cut(tensor: Tensor, keep: dict[int, int]) -> Tensor:
-    tensor = tensor.detach()
+def _ends(tensor: Tensor, keep: dict[int, int]) -> Tensor:
     for dim, count in keep.items():
-        if tensor.dim() > dim and (size := tensor.shape[dim]) > count:
-            rest = {other: n for other, n in keep.items() if other != dim}
-            ends = (tensor.narrow(dim, 0, count - count // 2), tensor.narrow(dim, size - count // 2, count // 2))
-            return torch.cat([_cut(end, rest) for end in ends], dim)
-    return tensor.to(CPU, copy=True)
+        size = tensor.shape[dim]
+        if size > count:
+            rest = {other: number for other, number in keep.items() if other != dim}
+            first = tensor.detach().narrow(dim, 0, count - count // 2)
+            last = tensor.detach().narrow(dim, size - count // 2, count // 2)
+            return torch.cat([_ends(first, rest), _ends(last, rest)], dim)
+    return host_copy(tensor)
 
 
-def _keyed(call: Call) -> dict[Key, Tensor]:
+def _keyed_arguments(call: Call) -> dict[Key, Tensor]:
     found: dict[Key, Tensor] = {}
     for name, value in call.arguments.items():
-        items = {(name, i): item for i, item in enumerate(value)} if isinstance(value, (list, tuple)) else {name: value}
-        found.update({key: item for key, item in items.items() if isinstance(item, Tensor)})
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif isinstance(value, (list, tuple)):
+            found.update({(name, index): item for index, item in enumerate(value) if isinstance(item, Tensor)})
     return found
 
 
-def plan(call: Call, results: list[Any] | None) -> list[Part]:
-    """The parts to check: one uncut Part if the call is small, and none if it cannot be made small.
-
-    `results` are the call's results, or None before an in-place call, whose results are its arguments.
-    """
-    shapes = {key: tuple(tensor.shape) for key, tensor in _keyed(call).items()}
+def keyed_outputs(call: Call, returned: object) -> list[tuple[Key, object]]:
+    """Pair each output with its key: its name if it is an argument that was written to, and else its position."""
     written = set(map(id, call.written))
-    outputs = [key for key, tensor in _keyed(call).items() if id(tensor) in written]
-    for position, item in enumerate(results or ()):
-        is_state = call.name in references.OWN and position and not call.name.endswith(("backward", "_reduce"))
-        if isinstance(item, Tensor) and id(item) not in written:
-            shapes[position] = tuple(item.shape)
-            outputs += [position] * (not is_state)
+    names = {id(tensor): key for key, tensor in _keyed_arguments(call).items() if id(tensor) in written}
+    return [(names.get(id(item), position), item) for position, item in enumerate(call.outputs(returned))]
 
-    def fits(part: Part) -> bool:
-        cut = {key: [min(n, part.keep.get(key, {}).get(d, n)) for d, n in enumerate(s)] for key, s in shapes.items()}
-        sizes = {key: math.prod(shape) for key, shape in cut.items() if key not in part.dropped}
-        total = sum(size * (_PER_RESULT if key in outputs else _PER_INPUT) for key, size in sizes.items())
-        return total + _scratch(call, cut) <= MAX_BYTES
 
-    if fits(Part()):
+def plan(call: Call, returned: object = None) -> list[Part]:
+    """Return the parts to check: one whole Part if the call is small, and none if it cannot be made small.
+
+    `returned` is None before an in-place call, whose outputs are its arguments.
+    """
+    spec = spec_of(call.op)
+    shapes = {key: tuple(tensor.shape) for key, tensor in _keyed_arguments(call).items()}
+    outputs = []
+    for position, (key, item) in enumerate(keyed_outputs(call, returned)):
+        if isinstance(item, Tensor):
+            shapes[key] = tuple(item.shape)
+            if spec.values is None or position < spec.values:
+                outputs.append(key)
+    if _fits(Part(), call, shapes, outputs):
         return [Part()]
-    parts = []
-    for part, axes in _ways(call, shapes):
-        axes = [{key: d % len(shapes[key]) for key, d in axis.items() if shapes.get(key)} for axis in axes]
-        lengths = [max((shapes[key][dim] for key, dim in axis.items()), default=1) for axis in axes]
-        while not fits(part) and (longest := max(lengths, default=1)) > 1:
-            for i in [i for i, length in enumerate(lengths) if length > longest // 2]:
-                lengths[i] = (lengths[i] + 1) // 2
-                for key, dim in axes[i].items():
-                    part.keep.setdefault(key, {})[dim] = lengths[i]
-        parts += [part] * fits(part)
-    return parts
+    cuts = [] if spec.cuts is None else spec.cuts(call, shapes)
+    cuts = [cut for cut in cuts if not cut.dropped or any(key not in cut.dropped for key in outputs)]
+    parts = [_shrink(cut, call, shapes, outputs) for cut in cuts]
+    return [part for part in parts if _fits(part, call, shapes, outputs)]
 
 
-def _scratch(call: Call, shapes: dict[Key, list[int]]) -> int:
-    """Bytes that the reference needs besides its inputs and results."""
-    if "query" in shapes and "key" in shapes:
-        return 56 * math.prod(shapes["query"][:-1]) * shapes["key"][-2]
-    if call.name.startswith("aten::convolution"):
-        image = shapes["input"] if call["transposed"] else shapes.get("grad_output") or shapes.get(0, [0])
-        return 8 * image[0] * math.prod(image[2:]) * math.prod(shapes["weight"][1:])  # the unfolded input
-    if "lstm" in call.name or "rnn" in call.name:
-        gates = max((shape[0] for key, shape in shapes.items() if len(shape) == 2 and key != "input"), default=1)
-        return 80 * math.prod(shapes.get("input", [1])[:-1]) * gates * (call["num_layers"] or 1)
-    return 0
+def _shrink(cut: Cut, call: Call, shapes: Shapes, outputs: list[Key]) -> Part:
+    """Halve the longest axes until the part fits, or nothing is left to halve."""
+    part = Part({}, cut.dropped, cut.changes)
+    axes = [{key: dim % len(shapes[key]) for key, dim in axis.items() if shapes.get(key)} for axis in cut.axes]
+    lengths = [max((shapes[key][dim] for key, dim in axis.items()), default=1) for axis in axes]
+    while not _fits(part, call, shapes, outputs) and (longest := max(lengths, default=1)) > 1:
+        for index, axis in enumerate(axes):
+            if lengths[index] > longest // 2:
+                lengths[index] = (lengths[index] + 1) // 2
+                for key, dim in axis.items():
+                    part.keep.setdefault(key, {})[dim] = lengths[index]
+    return part
 
 
-_ELEMENTWISE = ("_to_copy", "copy", "clone", "fill", "zero", "native_dropout", "bernoulli", "masked_fill", "where")
-_PAIRS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
-_ALONG_A_DIM = ("softmax", "sum", "mean", "amax", "amin", "argmax", "argmin", "sort", "topk", "max", "min", "cat")
-_STATISTICS = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd", "save_var")
-
-
-def _ways(call: Call, shapes: dict[Key, tuple[int, ...]]) -> list[tuple[Part, list[Axis]]]:
-    """Each way to check some of the call's results, with the axes along which it may be cut."""
-    name = call.name.removeprefix("aten::").removesuffix("_")
-    rank = max(map(len, shapes.values()), default=0)
-    whole = [key for key, shape in shapes.items() if len(shape) == rank]
-
-    def aligned(dim: int, keys: Any = shapes) -> Axis:
-        return {key: dim for key in keys if len(shapes.get(key, ())) >= -dim}
-
-    def only(*wanted: int) -> Part:
-        mask = [want and i in wanted for i, want in enumerate(call["output_mask"])]
-        return Part(changes={"output_mask": mask}, dropped=tuple(i for i in range(3) if i not in wanted))
-
-    if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach")) and "norm" not in name:
-        groups: dict[Any, list[Key]] = {}
-        for key in shapes:
-            groups.setdefault(key[1] if isinstance(key, tuple) else key, []).append(key)
-        return [(Part(), [aligned(-d, keys) for keys in groups.values() for d in range(1, rank + 1)])]
-    if call.info.is_pointwise or name in _ELEMENTWISE or name.endswith("_like"):
-        return [(Part(), [aligned(-d) for d in range(1, rank + 1)])]
-    if name in _PAIRS:
-        left, right = _PAIRS[name]
-        shared = [0, "out"] + ["self"] * (left != "self")
-        return [(Part(), [aligned(-2, [left, *shared]), aligned(-1, [right, *shared]), aligned(-3)])]
-    if name == "linear":
-        rows = [aligned(-d, ["input", 0]) for d in range(2, rank + 1)]
-        return [(Part(), [*rows, {"weight": 0, "bias": 0, 0: -1}])]
-    if name == "linear_backward":
-        rows = [aligned(-d, ["self", "grad_output", 0]) for d in range(2, rank + 1)]
-        features = {"self": -1, "weight": 1, 0: -1, 1: 1}
-        return [(only(0), [*rows, features]), (only(1, 2), [features, {"grad_output": -1, "weight": 0, 1: 0, 2: 0}])]
-    if name.startswith("convolution"):
-        is_plain = call["groups"] == 1 and not call["transposed"]
-        if name == "convolution":
-            return [(Part(), [{"input": 0, 0: 0}] + [{"weight": 0, "bias": 0, 0: 1}] * is_plain)]
-        sources: Axis = {"input": 1, "weight": 1, 0: 1, 1: 1}
-        by_sample = (only(0), [{"input": 0, "grad_output": 0, 0: 0}] + [sources] * is_plain)
-        return [by_sample] + [(only(1, 2), [sources, {"grad_output": 1, "weight": 0, 1: 0, 2: 0}])] * is_plain
-    if "batch_norm" in name and rank > 1:
-        vectors = [key for key, shape in shapes.items() if len(shape) == 1 and (key in _STATISTICS or key in (1, 2))]
-        return [(Part(), [dict.fromkeys(whole, 1) | dict.fromkeys(vectors, 0)])]
-    if name.startswith("native_layer_norm"):
-        outer = [dict.fromkeys(whole, d) for d in range(rank - len(call["normalized_shape"]))]
-        return [(only(0) if name.endswith("backward") else Part(), outer)] if outer else []
-    if "query" in shapes and rank == 4:
-        heads = [aligned(-3, [k for k in shapes if k in whole or k in ("attn_mask", "attn_bias")])]
-        return [(Part(), [aligned(-4)] + heads * (shapes["query"][1] == shapes["key"][1]))]
-    if "pool" in name or (name.startswith("upsample") and not name.endswith("backward")):
-        return [(Part(), [dict.fromkeys(whole, 0), dict.fromkeys(whole, 1)])] if rank >= 4 else []
-    if name in ("embedding", "embedding_dense_backward"):
-        return [(Part(), [{"weight": 1, "grad_output": -1, 0: -1}])]
-    if any(word in name.split("_") for word in _ALONG_A_DIM) or name == "cumsum":
-        along = {dim % rank for dim in leaves(call["dim"]) if dim is not None}
-        free = [dim for dim in range(rank) if dim not in along] if along else []
-        reduced = [key for key in shapes if isinstance(key, int) and key not in whole]
-        return [(Part(), [dict.fromkeys(whole, d) | dict.fromkeys(reduced, i) for i, d in enumerate(free)])]
-    return []
+def _fits(part: Part, call: Call, shapes: Shapes, outputs: list[Key]) -> bool:
+    kept = {
+        key: tuple(min(size, part.keep.get(key, {}).get(dim, size)) for dim, size in enumerate(shape))
+        for key, shape in shapes.items()
+    }
+    scratch_bytes = spec_of(call.op).scratch_bytes
+    total = 0 if scratch_bytes is None else scratch_bytes(call, kept)
+    for key, shape in kept.items():
+        if key not in part.dropped:
+            total += math.prod(shape) * (_BYTES_PER_OUTPUT if key in outputs else _BYTES_PER_INPUT)
+    return total <= MAX_PART_BYTES

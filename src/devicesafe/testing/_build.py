@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from devicesafe import _config
+from devicesafe._config import sources
 from devicesafe._errors import DeviceSafeError
 
 _SOURCE = Path(__file__).with_name("device.cpp")
@@ -45,14 +45,14 @@ def load() -> None:
 
 
 def _folder() -> Path:
-    if os.environ.get(_config.CACHE_VARIABLE):
-        folder = _config.cache_dir()
+    if os.environ.get(sources.CACHE_VARIABLE):
+        folder = sources.cache_dir()
         folder.mkdir(parents=True, exist_ok=True)
         return folder
     folder = Path(tempfile.gettempdir()) / f"devicesafe-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():  # its code would be loaded into this process
-        raise DeviceSafeError(f"{folder} belongs to another user. Set {_config.CACHE_VARIABLE} to a folder of yours.")
+        raise DeviceSafeError(f"{folder} belongs to another user. Set {sources.CACHE_VARIABLE} to a folder of yours.")
     return folder
 
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from devicesafe import _compat
 from devicesafe._catalog.loader import canonical_op
-from devicesafe._compat import OpOverload, has_kernel
+from devicesafe._compat.dispatcher import OpOverload, dispatch_key, has_kernel, overloads
 from devicesafe._errors import InputError
 from devicesafe.testing import _kernels
 from devicesafe.testing._build import native, require_loaded
 
 Kernel = Callable[..., Any]
+Op = OpOverload | torch._ops.OpOverloadPacket | str
 _INNER = {"aten::scaled_dot_product_attention": "aten.bmm, or the fused op", "aten::lstm.input": "aten._lstm_mps"}
 
 
@@ -29,7 +29,7 @@ class Fault:
 
 
 @contextlib.contextmanager
-def inject(op: Any, fn: Kernel) -> Iterator[Fault]:
+def inject(op: Op, fn: Kernel) -> Iterator[Fault]:
     """Replace the device's kernel for `op` by `fn(real, *args, **kwargs)`. CPU tensors are not affected.
 
     `op` is an overload (`aten.add_.Tensor`), or a packet (`aten.add_`) or name (`"add_"`) for all of its overloads.
@@ -50,16 +50,16 @@ def inject(op: Any, fn: Kernel) -> Iterator[Fault]:
         library._destroy()
 
 
-def unimplemented(op: Any) -> contextlib.AbstractContextManager[Fault]:
+def unimplemented(op: Op) -> contextlib.AbstractContextManager[Fault]:
     """Make `op` raise NotImplementedError on the device, as an op with no mps kernel does."""
 
-    def fail(real: Kernel, *args: Any, **kwargs: Any) -> None:
+    def fail(real: Kernel, *args: object, **kwargs: object) -> None:
         raise NotImplementedError(f"The operator '{_name(op)}' is not currently implemented for the MPS device.")
 
     return inject(op, fail)
 
 
-def _name(op: Any) -> str:
+def _name(op: Op) -> str:
     if isinstance(op, str):
         return canonical_op(op)
     if isinstance(op, (OpOverload, torch._ops.OpOverloadPacket)):
@@ -67,8 +67,8 @@ def _name(op: Any) -> str:
     raise InputError(f"{op!r} is no op. Give one of torch.ops.aten, such as torch.ops.aten.cumsum, or its name.")
 
 
-def _overloads(op: Any) -> list[OpOverload]:
-    given = (op,) if isinstance(op, OpOverload) else _compat.overloads(_name(op))
+def _overloads(op: Op) -> list[OpOverload]:
+    given = (op,) if isinstance(op, OpOverload) else overloads(_name(op))
     if not given:
         raise InputError(f"torch {torch.__version__} has no op {_name(op)}.")
     found = [o for o in given if has_kernel(o, "MPS") or not has_kernel(o, "CompositeImplicitAutograd")]
@@ -87,11 +87,11 @@ def _healthy(overload: OpOverload) -> Kernel:
     decomposes = has_kernel(overload, "CompositeExplicitAutograd") and not has_kernel(overload, "CPU")
     # device.cpp also registers its kernel under this otherwise unused key.
     key = "CompositeExplicitAutograd" if decomposes and name not in _kernels.RUN_WHOLE else "TESTING_ONLY_GenericMode"
-    return functools.partial(overload._op_dk, _compat.dispatch_key(key))
+    return functools.partial(overload._op_dk, dispatch_key(key))
 
 
 def _faulty(real: Kernel, fn: Kernel, fault: Fault, state: threading.local) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         if getattr(state, "inside", False):
             return real(*args, **kwargs)
         fault.calls += 1

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from devicesafe import _compat
-from devicesafe._catalog import probing
+from devicesafe._compat import devices, dispatcher
 from devicesafe._errors import DeviceSafeError
 from devicesafe.testing import _build, _kernels
 from devicesafe.testing._build import native
@@ -37,18 +36,16 @@ def simulate_mps() -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for name, kernel in _kernels.KERNELS.items():
-        if _compat.overloads(name):
+        if dispatcher.overloads(name):
             library.impl(name.removeprefix("aten::"), kernel, "MPS")
     for name, kernel in _kernels.CHOOSERS.items():
         for key in ("AutogradMPS", "MPS"):
             library.impl(name.removeprefix("aten::"), kernel, key)
-    # On real hardware a probe has a process of its own, so its transfers are not the run's.
-    probing.thread_preparations.append(lambda: native.mute(True))
     _patch_torch()
     _start_backward_thread()
     _patch_lightning()
-    if process := sys.modules.get("devicesafe._launch.process"):  # under `devicesafe run`
-        process.add_device("mps")
+    # On real hardware a probe has a process of its own, so its transfers are not the run's.
+    devices.add("mps", prepare_side_thread=lambda: native.mute(True))
 
 
 def _has(name: str, key: str) -> bool:

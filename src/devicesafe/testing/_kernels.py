@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
+from devicesafe._compat import arithmetic, autograd, dispatcher
 from devicesafe._dispatch.call import map_leaves
 from devicesafe.testing._build import native
 
@@ -24,14 +24,14 @@ RUN_WHOLE = ("aten::copy_", "aten::convolution", "aten::convolution_backward", "
 
 
 def _on_host(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A device kernel from a CPU function. It counts as one op, and its copies count as none."""
+    """Make a device kernel from a CPU function. It counts as one op, and its copies count as none."""
 
     @functools.wraps(kernel)
     def run(*args: Any, **kwargs: Any) -> Any:
         native.count(name)
         was_muted = native.mute(True)
         try:
-            with _compat.no_autocast():
+            with arithmetic.no_autocast():
                 result = kernel(*map_leaves(args, lambda tensor: tensor.detach().cpu()), **kwargs)
             return map_leaves(result, lambda tensor: tensor.detach().to("mps"))
         finally:
@@ -71,7 +71,7 @@ def _lstm_mps(x: Tensor, hx: Any, params: Any, biases: bool, layers: int, dropou
 
 def _lstm_mps_backward(*args: Any) -> Any:
     grads, (seed, _, x, _, hx, params), options = args[:3], args[3:9], args[9:]
-    with _compat.autograd_on():
+    with autograd.recording():
         x, hx, params = map_leaves((x, hx, params), lambda tensor: tensor.clone().requires_grad_())
         outputs = _seeded_lstm(seed, x, hx, params, *options)
         grads = tuple(torch.zeros_like(out) if grad is None else grad for out, grad in zip(outputs, grads, strict=True))
@@ -90,7 +90,7 @@ def _choose_attention(
 ) -> Tensor:
     """Plain ops where a gradient is needed, and the fused op where none is."""
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v))
-    if needs_gradient or dropout_p or not _compat.overloads(_FUSED_ATTENTION):
+    if needs_gradient or dropout_p or not dispatcher.overloads(_FUSED_ATTENTION):
         return _math_attention(q, k, v, mask, dropout_p, *args, **options)[0]
     if options.pop("enable_gqa", False):
         k, v = (tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], -3) for tensor in (k, v))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicesafe import _compat
+from devicesafe._compat import dispatcher
 from devicesafe._dispatch.call import Call, leaves
 from devicesafe.testing._build import native, require_loaded
 from devicesafe.testing._faults import inject
@@ -30,7 +30,7 @@ def reordered() -> Iterator[None]:
         stack.callback(native.flush, native.flush(True))
         for name, flips in _FLIPS.items():
             packet, _, overload = name.partition(".")
-            if _compat.overloads(f"aten::{packet}"):
+            if dispatcher.overloads(f"aten::{packet}"):
                 op = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 stack.enter_context(inject(op, _reversing(op, flips)))
         yield
@@ -62,7 +62,7 @@ def _all(dims: list[int], *keys: Any) -> Flips:
 
 
 def _reduced(call: Call) -> Flips:
-    return {"self": [dim for dim in leaves(call["dim"]) if dim is not None] or list(range(call["self"].dim()))}
+    return {"self": [dim for dim in leaves(call["dim"]) if isinstance(dim, int)] or list(range(call["self"].dim()))}
 
 
 def _rows(call: Call, name: str, inner: int = 1) -> list[int]:

@@ -13,12 +13,11 @@ import torch
 from devicesafe._catalog.probes import attention, compiled, layers, metrics, tensors, training
 from devicesafe._catalog.probes._tools import REGISTRY, CannotRun
 
-__all__ = ["NAMES", "SLOW", "THREAD_NAME", "CannotRun", "get"]
+__all__ = ["NAMES", "SLOW", "CannotRun", "get"]
 
 _MODULES = (attention, compiled, layers, metrics, tensors, training)  # importing them fills the registry
 NAMES = tuple(sorted(REGISTRY))
 SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "tm-")))  # they take many seconds
-THREAD_NAME = "devicesafe-probe"  # repairs stand aside in a thread of this name
 
 
 def get(name: str) -> Callable[[torch.device], str | None]:

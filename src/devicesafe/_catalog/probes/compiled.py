@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from devicesafe._catalog.probes._tools import Device, gradients, mismatch, noise, probe
+from devicesafe._compat.dynamo import rewriting_backend
 
 
 def _against_eager(
@@ -62,8 +63,6 @@ def cpu_inductor_attention_permuted_key(device: Device) -> str | None:
         return (scores * 0.25).softmax(-1) @ v.permute(0, 2, 1, 3)
 
     inputs = [noise(2, 8, 8, 32, seed=seed) for seed in range(3)]
-    from devicesafe._compat.compiler import rewriting_backend
-
     # The fault is in a graph rewrite, so there is no need to wait for a C++ compiler.
     placed = [tensor.to(device) for tensor in inputs]
     found = torch.compile(attend, backend=rewriting_backend())(*placed)

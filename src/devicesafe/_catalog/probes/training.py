@@ -9,8 +9,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from devicesafe._catalog.probes._tools import CannotRun, Device, mismatch, noise, probe
+from devicesafe._compat import modules, workarounds
 
-aten: Any = torch.ops.aten
+aten = torch.ops.aten
 
 
 @probe
@@ -54,7 +55,7 @@ def fused_sgd_skipped_first_step(device: Device) -> str | None:
     state: list[Any] = [None]
 
     def step(overflowed: float) -> None:
-        options: Any = {"weight_decay": 0.0, "momentum": 0.5, "lr": 1.0, "dampening": 0.0, "nesterov": False}
+        options: dict[str, Any] = {"weight_decay": 0.0, "momentum": 0.5, "lr": 1.0, "dampening": 0.0, "nesterov": False}
         flags: Any = {"grad_scale": torch.tensor(1.0).to(device), "found_inf": torch.tensor(overflowed).to(device)}
         sgd([weight], [torch.ones(64).to(device)], state, fused=True, maximize=False, **options, **flags)
 
@@ -62,23 +63,28 @@ def fused_sgd_skipped_first_step(device: Device) -> str | None:
 
     # Deterministic mode fills new memory with NaN, which stands for whatever freed memory may hold.
     saved = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    modules.set_deterministic(True, warn_only=True)
     try:
         step(overflowed=1.0)
     finally:
-        torch._C._set_deterministic_algorithms(saved[0], warn_only=saved[1])
+        modules.set_deterministic(saved[0], warn_only=saved[1])
     step(overflowed=0.0)
     return mismatch("a weight after a skipped step and a real one", weight + 1, torch.ones(64))
 
 
 @probe
 def muon_bf16_momentum(device: Device) -> str | None:
-    if not hasattr(torch.optim, "Muon"):
+    if not workarounds.HAS_MUON:
         raise CannotRun("this torch has no Muon")
-    from torch.optim._muon import muon
-
+    muon = workarounds.muon_function()
     weight, gradient, buffer = (t.bfloat16().to(device) for t in (noise(8, 8), noise(8, 8, seed=1), torch.zeros(8, 8)))
-    options: Any = {"lr": 0.1, "weight_decay": 0.0, "momentum": 0.75, "nesterov": False, "adjust_lr_fn": None}
+    options: dict[str, Any] = {
+        "lr": 0.1,
+        "weight_decay": 0.0,
+        "momentum": 0.75,
+        "nesterov": False,
+        "adjust_lr_fn": None,
+    }
     muon([weight], [gradient], [buffer], ns_coefficients=(3, -4, 2), ns_steps=1, eps=1e-7, has_complex=False, **options)
     return mismatch("Muon's momentum after one step", buffer, noise(8, 8, seed=1) / 4, 0.05)
 

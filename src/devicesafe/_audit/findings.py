@@ -1,0 +1,162 @@
+"""Auditing a block, with what it finds as a Report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from devicesafe._audit import reproducer
+from devicesafe._audit.auditor import Auditor, FailedCheck
+from devicesafe._audit.ledger import Ledger
+from devicesafe._audit.mode import StepMode
+from devicesafe._audit.response import FailureResponse
+from devicesafe._catalog import host
+from devicesafe._context import Budget, RunContext
+from devicesafe._events import Code
+from devicesafe._progress import ProgressLine
+from devicesafe._repair.repairer import Repairer
+from devicesafe._reports.data import Finding
+from devicesafe._reports.report import Report
+from devicesafe._verify.checker import Checker
+
+_REMEDY = "The callbacks and guard(audit='always') repair it. For guard() alone, put its catalog_entry in a rule file."
+_COMPILED = "Compiled code ran as it is, and was not checked. Use devicesafe.compare(model, args, compile=True)."
+
+
+class BlockAudit:
+    """Adds what an audit finds to `report`. With a `repairer`, it also acts on that as a callback does.
+
+    `device_type` is the device in question. Without it, that is every accelerator that the block uses, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        report: Report,
+        context: RunContext,
+        *,
+        repairer: Repairer | None = None,
+        device_type: str | None = None,
+    ) -> None:
+        self._report, self._context, self._repairer, self._device_type = report, context, repairer, device_type
+        self.ledger = Ledger()
+        self._response = None if repairer is None else FailureResponse(context, repairer, self.ledger)
+        self._findings: dict[tuple[str, str, str], Finding] = {}
+        self._met_compiled_code = False
+
+    @contextlib.contextmanager
+    def active(
+        self, model: torch.nn.Module | None = None, *, tf32_device: str | None = None, budget: Budget | None = None
+    ) -> Iterator[None]:
+        if not self._context.can_watch_ops:
+            self._report.unchecked += [event.message for event in self._context.tally.events()]
+            yield
+            return
+        repairs = self._repairer is not None
+        checker = Checker(self._context.budget.charge, keep_backups=repairs, tf32_device=tf32_device, follows_step=True)
+        with ProgressLine("auditing") as progress:
+            auditor = Auditor(self.ledger, checker, self._on_failure, budget=budget, progress=progress)
+            mode = StepMode(
+                self._context,
+                model,
+                repairer=self._repairer,
+                auditor=auditor,
+                on_compiled_code=self._on_compiled_code,
+                sees_into_metrics=not repairs,
+            )
+            try:
+                with mode.active():
+                    yield
+            finally:
+                self._complete_report(auditor)
+
+    def _on_compiled_code(self) -> None:
+        self._met_compiled_code = True
+
+    def _on_failure(self, failure: FailedCheck) -> object:
+        key = (failure.checked.call.name, failure.site.phase, failure.checked.verdict.status)
+        if key in self._findings:
+            self._findings[key] = dataclasses.replace(self._findings[key], count=self._findings[key].count + 1)
+        else:
+            self._findings[key] = self._finding_for(failure)
+        if self._response is not None:
+            return self._response(failure)
+        if self._report.kind == "audit" and self._context.log_file() is not None:
+            call, is_fault = failure.checked.call, failure.checked.verdict.status == "fault"
+            message = f"{failure.explain()} An audit changes nothing."
+            self._context.emit(
+                Code.OP_WRONG if is_fault else Code.OP_DOUBTFUL, failure.subject, call.device, message, call.name
+            )
+        return failure.checked.result
+
+    def _finding_for(self, failure: FailedCheck) -> Finding:
+        call, verdict = failure.checked.call, failure.checked.verdict
+        is_fault = verdict.status == "fault"
+        match = self._context.rules.match(call.name, call.arguments, call.device, in_metric=True, probe=False)
+        made = None
+        if is_fault:
+            with contextlib.suppress(Exception):
+                made = reproducer.make(failure)
+                self._report.reproducers.append(made)
+        return Finding(
+            verdict="fault" if is_fault else "expected",
+            evidence="shown" if is_fault else "doubtful",
+            message=f"{call.name} on {call.device.type} is {'wrong' if is_fault else 'doubtful'}: {verdict}.",
+            op=call.name,
+            subject=failure.subject,
+            phase=failure.site.phase,
+            rule=None if match is None else match.rule.id,
+            cause=f"the kernel of {call.name} on {call.device.type}",
+            error=verdict.error,
+            allowed=verdict.allowed,
+            location=failure.site.line,
+            inputs=call.describe(),
+            remedy=_REMEDY if made else None,
+            reproducer=made.script if made else None,
+            catalog_entry=made.entry if made else None,
+        )
+
+    def device_types_in_question(self) -> set[str]:
+        if self._device_type is not None:
+            return {self._device_type}
+        return self.ledger.device_types() - {"cpu"} or {"cpu"}
+
+    def _complete_report(self, auditor: Auditor) -> None:
+        report = self._report
+        for (op, phase, status), finding in self._findings.items():
+            if status == "fault":
+                report.findings.append(finding)
+            elif (op, phase, "fault") not in self._findings:
+                report.unconfirmed.append(finding)
+        report.unchecked += [f"{op}: {gap.why}." for op, gap in self.ledger.gaps()]
+        if self._met_compiled_code:
+            report.unchecked.append(_COMPILED)
+        if report.kind == "audit":
+            report.subject = ", ".join([*self._device_labels(), report.subject])
+        if auditor.ran_out_of_time:
+            report.unchecked.append("audit_budget was spent, and the ops after that were not checked.")
+        report.details["coverage"] = self.ledger.coverage()
+        report.notes.append(_describe(self.ledger.coverage()))
+        in_question = self.device_types_in_question()
+        checked = {kind: self.ledger.coverage({kind})["distinct_checked"] for kind in in_question}
+        if all(checked.values()):
+            report.checked += sum(checked.values())
+        elif self.ledger.device_types():
+            blind = ", ".join(sorted(kind for kind in in_question if not checked[kind]))
+            report.unchecked.append(f"No op on {blind} could be checked.")
+
+    def _device_labels(self) -> list[str]:
+        if not self.ledger.device_types():
+            return []
+        return sorted(host.current(torch.device(kind)).label for kind in self.device_types_in_question())
+
+
+def _describe(coverage: dict[str, int]) -> str:
+    share = coverage["calls_covered"] / max(coverage["calls"], 1)
+    in_part = f", {coverage['distinct_in_part']} of them in part" if coverage["distinct_in_part"] else ""
+    return (
+        f"Checked {coverage['distinct_checked']} of {coverage['distinct']} distinct ops against float64{in_part}. "
+        f"They stand for {int(share * 100)}% of {coverage['calls']:,} calls."
+    )

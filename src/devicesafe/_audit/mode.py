@@ -1,0 +1,69 @@
+"""The dispatch mode of a watched step: each op is matched against the rules, and audited if it is due."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from devicesafe._audit.auditor import Auditor
+from devicesafe._context import RunContext
+from devicesafe._dispatch import call_site
+from devicesafe._dispatch.call import Call
+from devicesafe._dispatch.mode import COMPILED, OpMode
+from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._repair.repairer import Repairer
+from devicesafe._verify.verdict import Gap
+
+SECONDS_PER_OP = 50e-6  # what passing through a mode costs before our handler can start a clock
+
+
+class StepMode(OpMode):
+    """Without a `repairer` no rule applies, and without an `auditor` nothing is checked."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        model: torch.nn.Module | None,
+        *,
+        repairer: Repairer | None,
+        auditor: Auditor | None,
+        on_compiled_code: Callable[[], None],
+        sees_into_metrics: bool = False,
+    ) -> None:
+        super().__init__(sees_into_metrics=sees_into_metrics)
+        self._context, self._repairer, self._auditor = context, repairer, auditor
+        self._on_compiled_code = on_compiled_code
+        self._sites = call_site.CallSiteTracker(model)
+
+    def note_skipped(self, name: str, why: str) -> None:
+        if name == COMPILED:
+            self._on_compiled_code()
+        elif self._auditor is not None and not self._context.rules.ignores(name):
+            self._auditor.ledger.note_gap(name, Gap(Code.OP_UNSUPPORTED, why))
+
+    def wants_whole(self, call: Call) -> bool:
+        return (
+            self._repairer is not None
+            and self._repairer.find(call, lambda: self._sites.name(self._sites.locate())) is not None
+        )
+
+    def handle(self, call: Call) -> object:
+        context = self._context
+        if spec_of(call.op).computes_nothing or context.rules.ignores(call.name):
+            return call.run()
+        started = time.perf_counter()
+        site = self._sites.locate()
+        is_ignored = call_site.is_inside(context.ignored_metrics)
+        context.budget.charge(time.perf_counter() - started + SECONDS_PER_OP)
+        if is_ignored:
+            return call.run()
+        if self._repairer is not None and self._repairer.is_innermost:
+            suspect = self._repairer.find(call, lambda: self._sites.name(site))
+            if suspect is not None:
+                return self._repairer.run(suspect, call, Call.run)
+        if self._auditor is None or not self._auditor.covers(call):
+            return call.run()
+        return self._auditor.run(call, site, lambda: self._sites.name(site, call))

@@ -1,0 +1,61 @@
+"""What a training run does about a call that failed its check: it repairs, warns or raises."""
+
+from __future__ import annotations
+
+import functools
+
+from devicesafe._audit import reproducer
+from devicesafe._audit.auditor import FailedCheck
+from devicesafe._audit.ledger import Ledger
+from devicesafe._config import sources
+from devicesafe._context import RunContext
+from devicesafe._events import Code
+from devicesafe._repair.remedies import Attempt
+from devicesafe._repair.remedy_search import CpuAgreesError
+from devicesafe._repair.repairer import Repairer
+from devicesafe._repair.suspects import Notice
+from devicesafe._text import brief
+from devicesafe._verify.verdict import Gap
+
+_CPU_AGREES = Gap(Code.OP_INCONCLUSIVE, "the CPU's result fails the same check, so the device is not to blame")
+
+
+class FailureResponse:
+    """An Auditor's `on_failure`. It returns the call's result, repaired if that is allowed and possible."""
+
+    def __init__(self, context: RunContext, repairer: Repairer, ledger: Ledger) -> None:
+        self._context, self._repairer, self._ledger = context, repairer, ledger
+        self._notices: dict[tuple[str, str], Notice] = {}  # the first for each op and status
+        self._advice: dict[str, str] = {}
+
+    def __call__(self, failure: FailedCheck) -> object:
+        context, checked = self._context, failure.checked
+        call = checked.call
+        fresh = Notice(context, failure.subject, call.device, call.name, failure.explain())
+        notice = self._notices.setdefault((call.name, checked.verdict.status), fresh)
+        if checked.verdict.status == "doubtful":
+            message = f"{notice.why} That is no proof, so it is left as it is. See devicesafe.compare()."
+            context.emit(Code.OP_DOUBTFUL, notice.subject, call.device, message, call.name)
+            return checked.result
+        advise = functools.partial(self._advise, failure)
+        if context.config.on_fault != "repair":
+            notice.with_advice(advise(None)).say_left()
+            return checked.result
+        try:
+            return self._repairer.cure(checked, notice, advise)
+        except CpuAgreesError:
+            self._ledger.note_gap(call.name, _CPU_AGREES)
+            return call.run() if call.written else checked.result  # what it wrote has been taken back
+
+    def _advise(self, failure: FailedCheck, remedy: Attempt | None) -> str:
+        """Write a reproducer for the op, the first time, and say where it is."""
+        op = failure.checked.call.name
+        if op not in self._advice:
+            log = self._context.log_file()
+            folder = sources.cache_dir() / "reproducers" if log is None else log.path.parent
+            try:
+                paths = reproducer.make(failure, remedy).save(folder)
+                self._advice[op] = f"To report it, and a rule for it: {', '.join(map(str, paths))}"
+            except Exception as error:
+                self._advice[op] = f"No reproducer could be written ({brief(error)})."
+        return self._advice[op]

@@ -1,0 +1,220 @@
+"""The runs that one comparison makes, and the conclusion that it draws from them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from devicesafe import _trees
+from devicesafe._audit.findings import BlockAudit
+from devicesafe._compare import ablations, differences, rounding
+from devicesafe._compare.ablations import Switch
+from devicesafe._compare.trial import Args, Kwargs, Settings, Subject, TrialResult
+from devicesafe._compat import arithmetic
+from devicesafe._context import RunContext
+from devicesafe._errors import DeviceSafeError, InputError
+from devicesafe._placement import CPU, fits, host_copy
+from devicesafe._progress import ProgressLine
+from devicesafe._reports.data import Finding, TensorRow
+from devicesafe._reports.report import Report
+from devicesafe._text import brief, dtype_name, first_few
+from devicesafe._verify import tolerance
+
+
+class Comparison:
+    def __init__(self, subject: Subject, settings: Settings, report: Report, progress: ProgressLine) -> None:
+        self.subject, self.settings, self.report, self.progress = subject, settings, report, progress
+        self.reference = Settings(CPU, torch.float64)
+        self.eager = dataclasses.replace(settings, compile=None)
+        own = (t.dtype for t in (*subject.model.parameters(), *_trees.tensors((subject.args, subject.kwargs))))
+        own_dtype = max((d for d in own if d.is_floating_point), key=tolerance.epsilon, default=torch.float32)
+        self.dtype = settings.dtype or (own_dtype if fits(own_dtype, settings.device) else torch.float32)
+        if settings.dtype is None and not fits(own_dtype, settings.device):
+            self.settings = dataclasses.replace(settings, dtype=self.dtype)
+            self.eager = dataclasses.replace(self.settings, compile=None)
+        self.coarsest = max(self.dtype, settings.autocast or self.dtype, key=tolerance.epsilon)
+        self.eps = tolerance.epsilon(self.coarsest)
+
+    def run(self, context: RunContext) -> None:
+        report, subject = self.report, self.subject
+        self.expected = expected = self._reference()
+        if expected.drew_random:
+            report.unchecked.append("The model draws random numbers even in eval mode, so only its ops were checked.")
+        self.progress("running on the device")
+        names = ablations.OpNames()
+        subject.run(self.eager, lambda _: names.active())
+        eager = subject.run(self.eager)
+        run = eager if self.settings.compile is None else self._compiled()
+        self.error = differences.overall(run, expected)
+        switches = [] if expected.drew_random else ablations.switches(self.settings, self.dtype, names.names)
+        tried = {switch.name: (switch, self._error_with(switch)) for switch in switches}
+        # TF32 counts as the precision of this run only if switching it off shows that it is in use.
+        has_tf32 = any(switch.is_tf32 and error != self.error for switch, error in tried.values())
+        if has_tf32:
+            is_bf16 = self.settings.device.type == "cpu" and arithmetic.matmul_mode("cpu") == "bf16"
+            self.eps = max(self.eps, tolerance.epsilon(torch.bfloat16) if is_bf16 else tolerance.TF32_EPS)
+        self.progress("checking each op")
+        kind = "cuda" if has_tf32 and self.settings.device.type != "cpu" else None
+        audit = BlockAudit(report, context, device_type=self.settings.device.type)
+        subject.run(self.eager, lambda model: audit.active(model, tf32_device=kind))
+        if expected.drew_random:
+            return
+        self.progress("measuring what rounding can do")
+        allowed = self._allowances(subject, expected)
+        rows = report.details["tensors"] = differences.rows(run, expected, allowed)
+        report.details["layers"] = differences.layers(eager, expected)
+        wrong = [row for row in rows if row["verdict"] == "fault"]
+        more = [ablations.without_op(self.settings, op) for op in dict.fromkeys(str(f.op) for f in report.faults)]
+        if wrong and not more and self.settings.device.type != "cpu":
+            more.append(ablations.without_device(self.settings))
+        self._rank([*((switch, self._error_with(switch)) for switch in more), *tried.values()])
+        is_miscompiled = run is not eager and not _faults(differences.rows(eager, expected, allowed))
+        self._conclude(rows, wrong, is_miscompiled)
+        self._flag_weak_inputs(rows)
+
+    def _reference(self) -> TrialResult:
+        self.progress("running in float64")
+        try:
+            expected = self.subject.run(self.reference)
+        except DeviceSafeError:
+            raise
+        except Exception as error:
+            self.subject.run(self.eager)  # if it fails there too, that is the error to show
+            raise InputError(f"compare: the model does not run in float64 on the CPU ({brief(error)}).") from error
+        if not expected.outputs:
+            raise InputError("compare: the model's output holds no tensor.")
+        if expected.drew_random:
+            self.subject.without_dropout = True
+            self.report.notes.append("The model draws random numbers, so it ran in eval mode, apart from its norms.")
+            expected = self.subject.run(self.reference)
+        return expected
+
+    def _compiled(self) -> TrialResult:
+        self.progress("compiling")
+        run = self.subject.run(self.settings)
+        if not run.graphs:
+            self.report.unchecked.append("torch.compile made no graph of this model, so no compiled code was checked.")
+        return run
+
+    def _allowances(self, subject: Subject, expected: TrialResult) -> dict[str, float]:
+        # Under TF32, values that float32 holds exactly are rounded too; bfloat16 stands in for its few digits.
+        is_tf32 = self.eps > tolerance.epsilon(self.coarsest)
+        return rounding.allowances(
+            subject, self.reference, expected, torch.bfloat16 if is_tf32 else self.coarsest, self.eps
+        )
+
+    def _error_with(self, switch: Switch) -> float:
+        self.progress(f"trying without {switch.name}")
+        try:
+            return differences.overall(self.subject.run(switch.settings), self.expected)
+        except Exception as error:
+            self.report.unchecked.append(f"The experiment without {switch.name} failed ({brief(error)}).")
+            return self.error
+
+    def _rank(self, tried: list[tuple[Switch, float]]) -> None:
+        """Keep causes that remove a fifth of the error. Of those that remove nearly all, the most specific leads."""
+        real = [(switch, error) for switch, error in tried if error < 0.8 * self.error]
+        real.sort(key=lambda pair: max(pair[1], 0.1 * min(self.error, 1.0)))
+        self.report.details["causes"] = [{"name": s.name, "error_without": e, "line": s.line} for s, e in real]
+
+    def _conclude(self, rows: list[TensorRow], wrong: list[TensorRow], is_miscompiled: bool) -> None:
+        report = self.report
+        judged = [row for row in rows if row["verdict"] != "unchecked"]
+        report.checked = len(judged)
+        if not judged:
+            return
+        row = max(wrong or judged, key=lambda row: row["error"] / (row["allowed"] or 1e-300) if wrong else row["error"])
+        row = next((each for each in wrong if each["name"] in self.expected.outputs), row)
+        cause, remedy = "unknown" if wrong else f"{dtype_name(self.coarsest)} rounding", None
+        if report.causes:
+            cause, remedy = report.causes[0]["name"], report.causes[0]["line"]
+        figures = f"{row['name']} is {row['error']:.1e} from float64, where rounding explains {row['allowed']:.1e}"
+        where = row["name"]
+        if wrong and is_miscompiled:
+            where, cause = self._smallest_miscompiled(self.subject, "") or "(model)", "compilation"
+            part = "model" if where == "(model)" else f"model.get_submodule({where!r})"
+            remedy = f"part = {part}; part.forward = torch.compiler.disable(part.forward)"
+            message = f"The compiled model is wrong, and the eager one is right: {figures}. The smallest module that"
+            message += f" differs from eager is {where}."
+        elif wrong:
+            message = f"{len(wrong)} of {len(rows)} tensors differ by more than rounding: {figures}. Cause: {cause}."
+        elif report.faults:
+            return
+        else:
+            message = f"The difference is expected: at worst, {figures}. Its biggest cause is {cause}."
+        phase = "forward" if row["name"] in self.expected.outputs else "backward"
+        finding = Finding("fault" if wrong else "expected", message, None, where, phase, None, cause, row["error"])
+        report.findings.append(dataclasses.replace(finding, allowed=row["allowed"], remedy=remedy))
+
+    def _smallest_miscompiled(self, subject: Subject, path: str) -> str:
+        """Go down into the first child that is also wrong when it is compiled alone, on the inputs that it gets."""
+        for name, part in _parts(subject, self.eager):
+            inner = f"{path}.{name}".lstrip(".")
+            self.progress(f"compiling {inner} alone")
+            with contextlib.suppress(Exception):  # a part that cannot run alone cannot be blamed
+                expected = part.run(self.reference)
+                if _faults(differences.rows(part.run(self.settings), expected, self._allowances(part, expected))):
+                    return self._smallest_miscompiled(part, inner)
+        return path
+
+    def _flag_weak_inputs(self, rows: list[TensorRow]) -> None:
+        report, subject = self.report, self.subject
+        if names := [row["name"] for row in rows if row["verdict"] == "unchecked"]:
+            report.unchecked.append(
+                f"{len(names)} of {len(rows)} tensors are zero, not finite, or so sensitive to rounding that a wrong "
+                f"value could pass: {first_few(names, 6)}."
+            )
+        inputs = _trees.named_tensors(subject.args, "input") | _trees.named_tensors(subject.kwargs, "input")
+        floats = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point() and tensor.numel() > 1}
+        main = dict(list((floats or inputs).items())[:1])
+        weak = [
+            f"{name} holds one value throughout" for name, t in main.items() if t.numel() > 1 and len(t.unique()) == 1
+        ]
+        weak += [f"{name} holds NaN" for name, tensor in floats.items() if tensor.isnan().any()]
+        outputs = {name: t for name, t in self.expected.outputs.items() if t.is_floating_point() and t.numel()}
+        for name, tensor in list(outputs.items())[:1]:
+            largest = float(tensor.abs().max())
+            if 0 < largest < 1e-6:
+                report.notes.append(
+                    f"{name} is tiny (up to {largest:.1e}): any absolute tolerance would pass it unseen."
+                )
+            is_batch = tensor.dim() > 1 and len(tensor) > 1
+            if is_batch and not weak and differences.relative(tensor, tensor[:1].expand_as(tensor)) < 100 * 2.0**-23:
+                weak.append(f"{name} is the same for every sample, so it hardly depends on the input")
+        report.unchecked += [f"This comparison means little: {why}. Use real data and trained weights." for why in weak]
+
+
+def _faults(rows: list[TensorRow]) -> bool:
+    return any(row["verdict"] == "fault" for row in rows)
+
+
+def _parts(subject: Subject, settings: Settings) -> list[tuple[str, Subject]]:
+    """List the outermost submodules that get called, each with the arguments of its first call; the smallest first."""
+    calls: dict[str, tuple[Args, Kwargs]] = {}
+
+    def listening(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        def hook(name: str) -> Callable[..., None]:
+            def record(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+                if not any(name == outer or name.startswith(f"{outer}.") for outer in calls):
+                    calls[name] = _trees.map_tensors(
+                        (args, kwargs), lambda t: host_copy(t).requires_grad_(t.requires_grad)
+                    )
+
+            return record
+
+        for name, module in list(model.named_modules())[1:]:
+            module.register_forward_pre_hook(hook(name), with_kwargs=True)
+        return contextlib.nullcontext()
+
+    subject.run(settings, listening)
+    model = subject.copy_of_model(Settings(CPU))
+    parts = [(name, Subject(model.get_submodule(name), *call)) for name, call in calls.items()]
+    # torch's own leaf layers are seldom to blame, and each costs a compilation.
+    return sorted(
+        parts,
+        key=lambda part: type(part[1].model).__module__.startswith("torch.nn") and not list(part[1].model.children()),
+    )

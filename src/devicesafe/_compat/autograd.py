@@ -1,0 +1,39 @@
+"""Autograd's nodes, and recording gradients from below autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+_C: Any = torch._C
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Record gradients, also in a kernel or a mode's handler, where `enable_grad` is not enough."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for key in (_C.DispatchKey.AutogradFunctionality, _C.DispatchKey.ADInplaceOrView):
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        yield
+
+
+def last_sequence_number() -> int:
+    """Return the number of the node that this thread made last. A mode sees an op after its node is made."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def current_node() -> Node | None:
+    """Return the node whose backward this thread is running."""
+    return _C._current_autograd_node()

@@ -1,0 +1,23 @@
+"""Ranks, and the store that they share."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def shared_store() -> torch.distributed.Store:
+    """Return the key-value store through which the ranks found each other. Using it is no collective."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def global_rank() -> int:
+    if is_distributed():
+        return torch.distributed.get_rank()
+    text = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    return int(text) if text.isdecimal() else 0

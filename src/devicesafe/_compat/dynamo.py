@@ -1,0 +1,190 @@
+"""The private parts of torch.compile. Dynamo takes a second to import, so each function loads it only if it must."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from devicesafe import _patches
+
+F = TypeVar("F", bound=Callable[..., object])
+
+_COMPILE_WRAPPERS = ("_fn", "compile_wrapper")  # what torch.compile returns, before and from torch 2.8
+
+# Dynamo folds this very function to True while it traces.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def _dynamo() -> Any:
+    return importlib.import_module("torch._dynamo")
+
+
+def is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# False only where no frame can be compiled. Torch's getter, where there is one, is quicker than switching Dynamo off.
+may_trace: Callable[[], object] = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", is_loaded)
+
+
+def constant_when_traced(function: F) -> F:
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _call(function: Callable[..., object], *args: object) -> object:
+    return function(*args)
+
+
+# `call_untraced(function, *args)` breaks the graph, and Dynamo does not look into the call.
+call_untraced: Callable[..., object] = torch._disable_dynamo(_call)
+
+
+def is_tracing_one_graph() -> bool:
+    """Return whether the trace in progress forbids graph breaks, as `fullgraph=True` and export do."""
+    try:
+        tracer = _dynamo().symbolic_convert.InstructionTranslator.current_tx()
+    except AttributeError:  # it is not Dynamo that traces
+        return True
+    return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+def graphs_compiled() -> int:
+    return _dynamo().utils.counters["stats"]["unique_graphs"] if is_loaded() else 0
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether this very module, not counting its children, has been given to torch.compile."""
+    return (
+        uncompiled(module) is not module
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    if is_loaded() and isinstance(module, _dynamo().OptimizedModule):
+        return module._orig_mod
+    return module
+
+
+def backend_of(module: nn.Module) -> object:
+    """Return the backend that a compiled module was given."""
+    callback = module.dynamo_ctx.callback  # type: ignore[union-attr]
+    while True:
+        inner = getattr(callback, "_torchdynamo_orig_backend", getattr(callback, "_torchdynamo_orig_callable", None))
+        if inner is None:
+            return callback
+        callback = inner
+
+
+def is_fx_tracing() -> bool:
+    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+
+
+def is_inside_compiled_function() -> bool:
+    """Return whether a function that torch.compile returned is running in this thread."""
+    frame: FrameType | None = sys._getframe(1) if is_loaded() else None
+    while frame is not None:
+        if is_compile_wrapper(frame) and frame.f_locals.get("callback"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_compile_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _COMPILE_WRAPPERS and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
+
+
+def example_of(value: object) -> object:
+    """Return a traced value as it is in the call that is being compiled. Reading a symbolic size would add a guard."""
+    if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return value.node.hint or 1  # a size that depends on the data has no example
+    if isinstance(value, (list, tuple)):
+        return [example_of(item) for item in value]
+    if not isinstance(value, torch.Tensor) or not value._has_symbolic_sizes_strides:
+        return value
+    sizes: Any = example_of([value.shape, value.stride()])
+    return torch.empty_strided(*sizes, dtype=value.dtype, device="meta")
+
+
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
+    """Compile with empty caches, and leave none behind: past Dynamo's limit of entries, code silently runs eagerly."""
+    _dynamo().reset()
+    try:
+        with _dynamo().config.patch(cache_size_limit=256):
+            yield
+    finally:
+        _dynamo().reset()
+
+
+def rewriting_backend() -> Callable[..., object]:
+    """Return a backend that applies Inductor's graph rewrites and runs the result eagerly, with no C++ compiler."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+
+    def rewrite(graph: torch.fx.GraphModule, inputs: object) -> torch.fx.GraphModule:
+        joint_graph_passes(graph)
+        graph.recompile()
+        return graph
+
+    return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
+
+
+# ---- hooks ---------------------------------------------------------------------------------------------------------
+
+
+def before_module_is_compiled(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call back before torch.compile takes hold of a module's `__call__`."""
+
+    def wrapper(original: Callable[..., None]) -> Callable[..., None]:
+        def init(*args: object, **kwargs: object) -> None:
+            callback()
+            original(*args, **kwargs)
+
+        return init
+
+    return _patches.wrapped(_dynamo().OptimizedModule, "__init__", wrapper)
+
+
+def on_traced_op(callback: Callable[[object, Any, Any], None]) -> AbstractContextManager[None]:
+    """Call back with `(op, args, kwargs)` for each op that is run on fake tensors, as the compiler does to trace."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    def wrapper(original: Callable[..., object]) -> Callable[..., object]:
+        def dispatch(mode: object, func: object, types: object, args: object = (), kwargs: object = None) -> object:
+            callback(func, args, kwargs or {})
+            return original(mode, func, types, args, kwargs or {})
+
+        return dispatch
+
+    return _patches.wrapped(FakeTensorMode, "dispatch", wrapper)
+
+
+def on_generated_code(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call back when kernels run that Inductor has generated, if it is loaded already."""
+    module = sys.modules.get(
+        "torch._inductor.output_code" if torch.__version__ >= "2.6" else "torch._inductor.codecache"
+    )
+    if module is None:
+        return contextlib.nullcontext()
+
+    def wrapper(original: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object) -> object:
+            callback()
+            return original(*args)
+
+        return call
+
+    return _patches.wrapped(module.CompiledFxGraph, "__call__", wrapper)

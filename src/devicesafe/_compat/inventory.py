@@ -1,0 +1,111 @@
+"""The private APIs that each feature needs, so that one that has moved is noticed before it is used."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterator
+
+import torch
+
+
+class Feature(enum.Enum):
+    def __init__(self, label: str, without_it: str) -> None:
+        self.label, self.without_it = label, without_it
+
+    OPS = "ops", "Ops are NOT checked, and those of the model are not repaired:"
+    COMPILED = "compiled code", "Ops in compiled code are NOT matched against the rules:"
+    MUON = "Muon", "The known fault of Muon is NOT repaired:"
+    GRAD_SCALER = "GradScaler", "The known fault of GradScaler on mps is NOT repaired:"
+    METRICS = "metrics", "Metrics are NOT protected:"
+    METRIC_RULES = "torchmetrics' own faults", "The rules about torchmetrics' own functions CANNOT fire:"
+    LIGHTNING = "Lightning", "This run is NOT protected:"
+    COMPOSER = "Composer", "This run is NOT protected:"
+
+
+def _names(owner: str, attributes: str) -> list[str]:
+    return [f"{owner}:{name}" for name in attributes.split()]
+
+
+def _torch_ops() -> Iterator[str]:
+    yield from _names(
+        "torch._C",
+        "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack _len_torch_dispatch_stack _get_dispatch_stack_at "
+        "_get_dispatch_mode _TorchDispatchModeKey.FAKE _TorchDispatchModeKey.PROXY _TorchDispatchModeKey.FUNCTIONAL "
+        "_push_on_torch_function_stack _pop_torch_function_stack _len_torch_function_stack _get_function_stack_at "
+        "_DisableTorchDispatch DisableTorchFunction _ForceDispatchKeyGuard _SetExcludeDispatchKeyGuard "
+        "_dispatch_tls_local_include_set _dispatch_tls_local_exclude_set _dispatch_tls_is_dispatch_key_excluded "
+        "_dispatch_library _dispatch_keys _dispatch_keyset_full_after _dispatch_key_for_device _parse_dispatch_key "
+        "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_get_all_op_names _has_storage "
+        "_should_allow_numbers_as_tensors _get_privateuse1_backend_name _current_autograd_node _DisableAutocast "
+        "_autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame _set_deterministic_algorithms",
+    )
+    yield from _names("torch", "_is_functional_tensor _from_functional_tensor overrides.enable_reentrant_dispatch")
+    yield from _names("torch", "ops.aten.mm.default._op_dk ops.aten.mm.default._schema cuda._lazy_call")
+    yield from _names("torch", "nn.Module._call_impl autograd.graph.Node _ops.HigherOrderOperator.name")
+    yield from _names("torch._dynamo", "eval_frame.skip_code eval_frame.set_eval_frame OptimizedModule utils.counters")
+    yield from _names("torch.fx._symbolic_trace", "_is_fx_tracing_flag")
+
+
+def _torchmetrics() -> Iterator[str]:
+    methods = "_wrap_update _wrap_compute _apply _load_from_state_dict _reduce_states _sync_dist"
+    yield from _names("torchmetrics", " ".join(f"Metric.{name}" for name in methods.split()))
+    yield from _names("torchmetrics", "MetricCollection._equal_metric_states")
+    yield from _names("torch._C", "_is_any_autocast_enabled _DisableAutocast _get_cudnn_allow_tf32")
+    yield "torch:Tensor._version"
+    if hasattr(torch.backends, "fp32_precision"):
+        yield from _names("torch._C", "_get_fp32_precision_getter _set_fp32_precision_setter")
+
+
+def _needed(feature: Feature) -> list[str]:
+    match feature:
+        case Feature.OPS:
+            return list(_torch_ops())
+        case Feature.COMPILED:
+            return ["torch._subclasses.fake_tensor:FakeTensorMode.dispatch", "torch:Tensor._has_symbolic_sizes_strides"]
+        case Feature.MUON:
+            return _names("torch.optim._muon", "_single_tensor_muon _zeropower_via_newtonschulz")
+        case Feature.GRAD_SCALER:
+            return ["torch.amp:GradScaler._check_inf_per_device"]
+        case Feature.METRICS:
+            return list(_torchmetrics())
+        case Feature.METRIC_RULES:
+            return ["torchmetrics.utilities.compute:_safe_divide", "torchmetrics.utilities.data:_bincount"]
+        case Feature.LIGHTNING:
+            return importlib.import_module(f"{__package__}.lightning").private_apis()
+        case Feature.COMPOSER:
+            return _names("composer", "Trainer._train_loop Trainer._eval_loop")
+
+
+# The attributes that instances get in `__init__`, by the feature that needs them and the class that has them.
+_SET_IN_INIT = {
+    Feature.METRICS: (
+        "torchmetrics:Metric",
+        "_defaults _reductions _device _update_count _computed _forward_cache _cache _persistent _update_signature",
+    ),
+    Feature.COMPOSER: ("composer:Trainer", "_original_model"),
+}
+
+
+def moved(feature: Feature) -> list[str]:
+    """List the private APIs that the feature needs and that are not there. It imports the libraries that have them."""
+    missing = [name for name in _needed(feature) if not _exists(name)]
+    if feature in _SET_IN_INIT:
+        owner, attributes = _SET_IN_INIT[feature]
+        missing += not_set_in_init(pkgutil.resolve_name(owner), attributes.split())
+    return [name.replace(":", ".") for name in missing]
+
+
+def not_set_in_init(cls: type, attributes: list[str]) -> list[str]:
+    names = inspect.unwrap(vars(cls)["__init__"]).__code__.co_names
+    return [f"{cls.__name__}.{name}" for name in attributes if name not in names]
+
+
+def _exists(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True

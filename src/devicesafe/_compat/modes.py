@@ -1,0 +1,243 @@
+"""What a dispatch mode needs in order to change nothing: the stack, its caller's dispatch keys, and some hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from devicesafe import _patches
+from devicesafe._compat import devices, dynamo
+from devicesafe._compat.dispatcher import OpOverload, backend_key, has_kernel, is_composite, overloads
+
+__all__ = ["TorchDispatchMode"]
+
+_C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., object])
+Switch = Callable[[object], object]
+Around = Callable[[str], AbstractContextManager[None]]
+
+
+def push(mode: TorchDispatchMode) -> None:
+    """Enter a mode on this thread.
+
+    `with mode:` also sets process-wide flags, under which torch.compile gives up on every function that any thread
+    calls. Blocks that end out of order leave those flags set for good.
+    """
+    _C._push_on_torch_dispatch_stack(mode)
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """List this thread's dispatch modes, outermost first, without those that the compiler keeps in slots."""
+    stack = (_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack()))
+    return [mode for mode in stack if not hasattr(mode, "_mode_key")]
+
+
+def set_dispatch_modes(modes: list[TorchDispatchMode]) -> None:
+    for _ in dispatch_modes():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        push(mode)
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    for _ in function_modes():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def is_tracing() -> bool:
+    """Return whether this thread's ops are being traced or run on fake tensors, as by `make_fx` or a compiler."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+
+
+def is_in_compiled_backward() -> bool:
+    """Return whether this thread is running the backward of a graph that torch.compile made."""
+    node = _C._current_autograd_node()
+    return node is not None and node.name() == "CompiledFunctionBackward"
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """Return False for a tensor whose memory has been freed, as FSDP does to its parameters between uses."""
+    if tensor.device.type not in devices.WITH_STORAGE or tensor.numel() == 0:
+        return True
+    return _C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
+@contextlib.contextmanager
+def all_hidden() -> Iterator[None]:
+    """Hide the ops of the block from every dispatch mode and function mode, the user's included."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        yield
+
+
+def no_torch_function() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+# ---- the caller's dispatch state -----------------------------------------------------------------------------------
+
+# Ops with no autocast rule whose only callers are these composites, which may have one.
+_CALLED_BY = {
+    "aten::_euclidean_dist": "aten::cdist",
+    "aten::_cdist_forward": "aten::cdist",
+    "aten::_trilinear": "aten::bilinear",
+}
+
+
+@contextlib.contextmanager
+def callers_state(op: OpOverload, device_type: str, has_device_inputs: bool) -> Iterator[None]:
+    """Inside a mode's handler, give the op the dispatch keys that its kernel would have had with no mode.
+
+    Torch calls a handler with every key above Python switched off. Kernels that call other ops count on some of them:
+    Conjugate (complex `pinv`), Autocast (composites in inference mode) and Functionalize (factories on XLA).
+    """
+    keys = _C.DispatchKey
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    wanted = [keys.Conjugate, keys.Negative, keys.ZeroTensor, keys.PythonTLSSnapshot]
+    if is_composite(op, device_type) and not has_kernel(op, "ADInplaceOrView"):  # its parts may be views
+        wanted.append(keys.ADInplaceOrView)
+    if device_type != "cpu" and not has_device_inputs:  # else the op has already been through it
+        wanted.append(keys.Functionalize)
+    if (autocast := _autocast_key_to_keep(op, device_type)) is not None:
+        wanted.append(autocast)
+    with torch.overrides.enable_reentrant_dispatch():
+        off_for_caller = _C._dispatch_tls_local_exclude_set()
+        for key in wanted:
+            if not off_for_caller.has(key):
+                excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(included, excluded):
+            yield
+
+
+@functools.cache
+def _autocast_key_to_keep(op: OpOverload, device_type: str) -> object:
+    """Return the device's autocast key, unless autocast has handled this op: it is then off inside the op."""
+    name = f"Autocast{backend_key(device_type)}"
+    try:
+        key = _C._parse_dispatch_key(name)
+    except RuntimeError:
+        return None
+    callers = overloads(_CALLED_BY.get(op._schema.name, ""))
+    if key is None or any(has_kernel(each, name) for each in (op, *callers)):
+        return None
+    return key
+
+
+# ---- what does not work under a mode -------------------------------------------------------------------------------
+
+
+@contextlib.contextmanager
+def subclasses_allowed() -> Iterator[None]:
+    """Let tensor subclasses be made under a dispatch mode, which otherwise claims the new tensor for plain Tensor."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_patches.wrapped(torch.Tensor, "__new__", _static_without_modes))
+        if torch.__version__ < "2.7":
+            stack.enter_context(_patches.wrapped(torch.Tensor, "as_subclass", _without_modes))
+        yield
+
+
+def _without_modes(method: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        modes = dispatch_modes()
+        set_dispatch_modes([])
+        try:
+            return method(*args, **kwargs)
+        finally:
+            set_dispatch_modes(modes)
+
+    return call
+
+
+def _static_without_modes(method: Callable[..., object]) -> object:
+    return staticmethod(_without_modes(method))
+
+
+class _OpenCalls(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[FrameType, AbstractContextManager[None]]] = []
+
+
+class OpaqueCallHooks:
+    """Enters `around(name)` for each call of a compiled function or a higher-order op, in threads where it `applies`.
+
+    It covers functions whenever they were compiled, since each of them switches Dynamo on and off through one global
+    of `torch._dynamo.eval_frame`.
+    """
+
+    COMPILED = "torch.compile"
+
+    def __init__(self, applies: Callable[[], bool], around: Around) -> None:
+        self._applies, self._around = applies, around
+        self._open_calls = _OpenCalls()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        eval_frame = importlib.import_module("torch._dynamo").eval_frame
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_patches.wrapped(torch._ops.HigherOrderOperator, "__call__", self._wrap_operator))
+            if hasattr(eval_frame, "_maybe_set_eval_frame"):
+                stack.enter_context(_patches.wrapped(eval_frame, "_maybe_set_eval_frame", self._wrap_final_switch))
+                stack.enter_context(_patches.wrapped(eval_frame, "set_eval_frame", self._wrap_switch))
+            else:
+                stack.enter_context(_patches.wrapped(eval_frame, "set_eval_frame", self._wrap_final_switch))
+            yield
+
+    def _wrap_operator(self, original: Callable[..., object]) -> Callable[..., object]:
+        def call(op: Any, /, *args: object, **kwargs: object) -> object:
+            if not _C._len_torch_dispatch_stack() or not self._applies():
+                return original(op, *args, **kwargs)
+            with self._around(f"higher_order::{op.name()}"):
+                return original(op, *args, **kwargs)
+
+        return _never_traced(call)
+
+    def _wrap_final_switch(self, original: Switch) -> Switch:
+        return self._wrap_switch(original, may_be_final=True)
+
+    def _wrap_switch(self, original: Switch, may_be_final: bool = False) -> Switch:
+        set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+        def switch(callback: object) -> object:
+            prior = set_eval_frame(None)  # or Dynamo would trace the next line
+            self._note_switch(sys._getframe(1), callback, may_be_final)
+            original(callback)
+            return prior
+
+        return _never_traced(switch)
+
+    def _note_switch(self, caller: FrameType, callback: object, may_be_final: bool) -> None:
+        """Enter `around` at a compiled function's first switch, and leave it when that puts back the `prior` one.
+
+        Between the two it saves and restores the thread's dispatch keys, so no later or earlier moment would do.
+        """
+        stack = self._open_calls.stack
+        if stack and stack[-1][0] is caller:
+            if may_be_final and callback is caller.f_locals.get("prior"):
+                stack.pop()[1].__exit__(None, None, None)
+        elif dynamo.is_compile_wrapper(caller) and self._applies():
+            if caller.f_locals.get("callback") is not None and "prior" not in caller.f_locals:
+                context = self._around(self.COMPILED)
+                context.__enter__()
+                stack.append((caller, context))
+
+
+def _never_traced(function: F) -> F:
+    importlib.import_module("torch._dynamo").eval_frame.skip_code(function.__code__)
+    return function

@@ -1,0 +1,113 @@
+"""The private parts of torchmetrics."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devicesafe import _patches
+from devicesafe._errors import MissingPackageError
+
+try:
+    from torchmetrics import Metric, MetricCollection
+except ModuleNotFoundError as error:
+    if error.name != "torchmetrics":
+        raise
+    raise MissingPackageError("devicesafe.wrap needs torchmetrics. Run: pip install torchmetrics") from error
+
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+__all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
+
+Method = Callable[..., Any]
+State = Tensor | list[Tensor]
+
+CACHES = ("_computed", "_forward_cache")
+BOOKKEEPING = frozenset({*CACHES, "_defaults", "_cache", "_reductions", "_persistent", "_update_signature"})
+DEFAULTS_KEY, DEVICE_KEY = "_defaults", "_device"  # in a metric's pickled state
+
+# The states' values after `reset`, and how each is combined across ranks, by name.
+defaults: Callable[[Metric], dict[str, State]] = operator.attrgetter(DEFAULTS_KEY)
+reductions: Callable[[Metric], dict[str, object]] = operator.attrgetter("_reductions")
+# The device that the metric was last sent to.
+target_device: Callable[[Metric], torch.device] = operator.attrgetter(DEVICE_KEY)
+children: Callable[[torch.nn.Module], dict[str, object]] = operator.attrgetter("_modules")
+buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+def set_target_device(metric: Metric, device: torch.device) -> None:
+    vars(metric)[DEVICE_KEY] = device
+
+
+def raise_dtype(metric: Metric, floor: torch.dtype) -> None:
+    """Raise `metric.dtype`, to which aggregators cast their inputs."""
+    if getattr(metric, "_dtype", floor).itemsize < floor.itemsize:
+        vars(metric)["_dtype"] = floor
+
+
+def is_internal(metric: Metric) -> bool:
+    """Return whether this is one of the metrics in which Lightning keeps its logged values."""
+    return type(metric).__name__ == "_ResultMetric"
+
+
+def rebind(metric: Metric, name: str, around: Callable[[Method], Method]) -> None:
+    """Put `around` inside torchmetrics' own wrapper of `update` or `compute`, which counts, caches and syncs."""
+    method = getattr(type(metric), name).__get__(metric)
+    current = vars(metric).get(name, method)
+    if current == method or getattr(current, "__wrapped__", None) == method:
+        vars(metric)[name] = getattr(metric, f"_wrap_{name}")(functools.wraps(method)(around(method)))
+    else:  # the user has put a function of their own on the instance
+        vars(metric)[name] = functools.wraps(current)(around(current))
+
+
+def private_overrides(stock: type, **overrides: Method) -> dict[str, Method]:
+    """Return the members of a subclass of `stock` that override private methods, which are given by our own names.
+
+    Each override is called as `override(metric, stock_method, *args, **kwargs)`, with the stock method bound.
+    """
+    names = {
+        "apply": "_apply",
+        "load_states": "_load_from_state_dict",
+        "merge_states": "_reduce_states",
+        "sync_states": "_sync_dist",
+        "have_equal_states": "_equal_metric_states",
+    }
+    return {names[role]: _overriding(stock, names[role], override) for role, override in overrides.items()}
+
+
+def _overriding(stock: type, name: str, override: Method) -> Method:
+    stock_method = inspect.getattr_static(stock, name)
+
+    def method(self: object, *args: object, **kwargs: object) -> object:
+        return override(self, stock_method.__get__(self, stock), *args, **kwargs)
+
+    return method
+
+
+@contextlib.contextmanager
+def on_metric_created(callback: Callable[[Metric], None]) -> Iterator[None]:
+    """Call back for each Metric that is made, copied or unpickled. A subclass's `__init__` has not finished then."""
+
+    def wrapper(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def hook(self: Metric, *args: object, **kwargs: object) -> None:
+            method(self, *args, **kwargs)
+            if is_active and not is_internal(self):
+                callback(self)
+
+        return hook
+
+    is_active = True
+    try:
+        with _patches.wrapped(Metric, "__init__", wrapper), _patches.wrapped(Metric, "__setstate__", wrapper):
+            yield
+    finally:
+        is_active = False

@@ -1,0 +1,38 @@
+"""Hearing of optimizers' steps.
+
+All runs share one of torch's global hooks. Torch iterates over those without a lock, so adding or removing a hook
+beside one that is running would make another thread's step raise.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from devicesafe import _patches
+from devicesafe._compat import dynamo
+
+_listeners: dict[object, tuple[Callable[[Optimizer], None], int | None]] = {}  # each with the thread that it is for
+
+
+@contextlib.contextmanager
+def after_optimizer_steps(listener: Callable[[Optimizer], None], this_thread_only: bool = False) -> Iterator[None]:
+    """Call `listener` after each step that is not compiled, for the length of the block."""
+    token = object()
+    with _patches.shared("hook after optimizers' steps", lambda: register_optimizer_step_post_hook(_notify).remove):
+        _listeners[token] = (listener, threading.get_ident() if this_thread_only else None)
+        try:
+            yield
+        finally:
+            del _listeners[token]
+
+
+def _notify(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if dynamo.is_compiling():
+        return
+    for listener, thread in list(_listeners.values()):
+        if thread in (None, threading.get_ident()):
+            listener(optimizer)

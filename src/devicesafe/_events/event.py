@@ -1,0 +1,117 @@
+"""An event, and the kinds and codes that it may have."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import logging
+from typing import Literal, NamedTuple
+
+from devicesafe._text import escape_controls
+
+Kind = Literal["fault", "precision", "repair", "fallback", "unchecked", "upcast", "move"]
+
+LEVELS: dict[Kind, int] = {
+    "fault": logging.WARNING,
+    "precision": logging.WARNING,
+    "repair": logging.WARNING,
+    "fallback": logging.WARNING,
+    "unchecked": logging.INFO,
+    "upcast": logging.INFO,
+    "move": logging.INFO,
+}
+
+
+class Code(enum.Enum):
+    """What an event's message is about. `docs/events.md` explains each, and a released name never changes."""
+
+    def __init__(self, kind: Kind, text: str) -> None:
+        self.kind, self.text = kind, text
+
+    OP_WRONG = "fault", "op-wrong"
+    OP_NOT_REPAIRABLE = "fault", "op-not-repairable"
+    OP_REPAIRED_LATE = "fault", "op-repaired-late"
+    OP_WRONG_IN_COMPILED_CODE = "fault", "op-wrong-in-compiled-code"
+    OP_UNCONFIRMED = "fault", "op-unconfirmed"
+    OP_DOUBTFUL = "fault", "op-doubtful"
+    METRIC_OP_WRONG = "fault", "metric-op-wrong"
+
+    FLOAT64_NARROWED = "precision", "float64-narrowed"
+    CONSTANTS_ROUNDED = "precision", "constants-rounded"
+    BATCH_ROUNDED = "precision", "batch-rounded"
+    VARIANCE_LOST = "precision", "variance-lost"
+    LOGITS_MISREAD = "precision", "logits-misread"
+    LOGITS_SATURATED = "precision", "logits-saturated"
+    METRIC_OVERFLOW = "precision", "metric-overflow"
+    SUM_STALLED = "precision", "sum-stalled"
+
+    OP_REPAIRED = "repair", "op-repaired"
+    METRIC_ON_CPU = "fallback", "metric-on-cpu"
+
+    OP_TOO_LARGE = "unchecked", "op-too-large"
+    OP_UNSUPPORTED = "unchecked", "op-unsupported"
+    OP_NO_REFERENCE = "unchecked", "op-no-reference"
+    OP_INCONCLUSIVE = "unchecked", "op-inconclusive"
+    OP_CHECK_BROKE = "unchecked", "op-check-broke"
+    COMPILED_CODE = "unchecked", "compiled-code"
+    COMPILED_METRIC = "unchecked", "compiled-metric"
+    BUDGET_SPENT = "unchecked", "budget-spent"
+    TOO_MANY_SHAPES = "unchecked", "too-many-shapes"
+    AUDITS_BROKE = "unchecked", "audits-broke"
+    SCRIPT_GAPS = "unchecked", "script-gaps"
+    SCRIPT_COMPILES = "unchecked", "script-compiles"
+    METRIC_NOT_WRAPPED = "unchecked", "metric-not-wrapped"
+    LIMITS_CHECK_BROKE = "unchecked", "limits-check-broke"
+    HIDDEN_FALLBACK = "unchecked", "hidden-fallback"
+    RULE_BROKEN = "unchecked", "rule-broken"
+    RULE_CANNOT_FIRE = "unchecked", "rule-cannot-fire"
+    API_MOVED = "unchecked", "api-moved"
+
+    METRIC_UPCAST = "upcast", "metric-upcast"
+
+    TENSORS_MOVED = "move", "tensors-moved"
+    INPUTS_MOVED = "move", "inputs-moved"
+    STATES_MOVED = "move", "states-moved"
+    METRIC_MOVED = "move", "metric-moved"
+    RESULT_NARROWED = "move", "result-narrowed"
+
+
+class EventKey(NamedTuple):
+    kind: Kind
+    subject: str
+    op: str | None
+    rule: str | None
+    code: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Something that devicesafe did, or could not do.
+
+    `subject` is the metric's or the module's path, `op` a name such as `aten::cumsum`, and `rule` a catalogue id.
+    `code` is a stable name for what the message says, such as `op-repaired`.
+    """
+
+    kind: Kind
+    subject: str
+    op: str | None
+    rule: str | None
+    device: str
+    message: str
+    count: int = 1
+    code: str = ""
+
+    @classmethod
+    def of(
+        cls, code: Code, subject: str, device: object, message: str, op: str | None = None, rule: str | None = None
+    ) -> Event:
+        return cls(code.kind, subject, op, rule, str(device), message, code=code.text)
+
+    @property
+    def key(self) -> EventKey:
+        """What makes two occurrences one event."""
+        return EventKey(self.kind, self.subject, self.op, self.rule, self.code)
+
+    def __str__(self) -> str:
+        times = f" ({self.count} times)" if self.count > 1 else ""
+        return escape_controls(f"[{self.kind}] {self.subject}: {self.message}{times}")

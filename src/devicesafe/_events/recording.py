@@ -1,0 +1,166 @@
+"""Counting and logging events: for the process, and for the runs that each event belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from devicesafe._compat import distributed
+from devicesafe._events import relay
+from devicesafe._events.event import LEVELS, Event, EventKey
+
+logger = logging.getLogger("devicesafe")
+
+
+@dataclasses.dataclass
+class Entry:
+    """An event's first occurrence, and how often it has occurred."""
+
+    event: Event
+    count: int = 0
+
+
+class Sink(Protocol):
+    def entry_for(self, event: Event) -> Entry:
+        """Return the entry that counts this event, and make one if there is none. The caller raises its count."""
+
+
+class Tally:
+    """Events in memory, oldest first."""
+
+    def __init__(self) -> None:
+        self._entries: dict[EventKey, Entry] = {}
+
+    def __contains__(self, key: EventKey) -> bool:
+        return key in self._entries
+
+    def entry_for(self, event: Event) -> Entry:
+        return self._entries.setdefault(event.key, Entry(event))
+
+    def events(self) -> list[Event]:
+        return [dataclasses.replace(entry.event, count=entry.count) for entry in list(self._entries.values())]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+class _Routes:
+    """Where events go. `version` rises with each change, so that a `Repeater` can tell that its entries are stale."""
+
+    def __init__(self) -> None:
+        self.process = Tally()
+        self.runs: list[tuple[int, Sequence[Sink]]] = []  # the thread and the sinks of each run in progress
+        self.version = 0
+
+
+_lock = threading.RLock()
+_routes = _Routes()
+_other_ranks: dict[EventKey, set[int]] = {}  # on rank 0, the other ranks that have had each warning
+
+
+def events(clear: bool = False) -> list[Event]:
+    """Return this process's events, oldest first. With `clear=True`, also forget them.
+
+    >>> _ = events(clear=True)
+    >>> events()
+    []
+    """
+    with _lock:
+        found = _routes.process.events()
+        if clear:
+            _routes.process.clear()
+            _routes.version += 1
+    return found
+
+
+@contextlib.contextmanager
+def listening(sinks: Sequence[Sink]) -> Iterator[None]:
+    """Send `sinks` each event that this thread records during the block. Other threads' runs keep their own."""
+    run = (threading.get_ident(), sinks)
+    with _lock:
+        _routes.runs.append(run)
+        _routes.version += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _routes.runs[:] = [each for each in _routes.runs if each is not run]
+            _routes.version += 1
+
+
+def is_in_a_run() -> bool:
+    return any(thread == threading.get_ident() for thread, _ in _routes.runs)
+
+
+def runs_in_progress() -> int:
+    return len(_routes.runs)
+
+
+def record(event: Event, sinks: Sequence[Sink] = ()) -> list[Entry]:
+    """Count one occurrence in the process, in `sinks` and in this thread's runs, and log it if it is the first."""
+    thread = threading.get_ident()
+    with _lock:
+        is_new = event.key not in _routes.process
+        listeners = [sink for owner, each in _routes.runs if owner == thread for sink in each]
+        entries = [sink.entry_for(event) for sink in dict.fromkeys([_routes.process, *sinks, *listeners])]
+        for entry in entries:
+            entry.count += 1
+    if is_new:
+        _log(event)
+    return entries
+
+
+class Repeater:
+    """Records an event that happens at every step, in a fraction of the time that `record` takes."""
+
+    def __init__(self, event: Event) -> None:
+        self._event = event
+        self._entries: list[Entry] = []
+        self._version = -1
+        self._thread = 0
+
+    def count_again(self) -> bool:
+        """Count one more occurrence where the last one went. Return False, and count nothing, if that has changed."""
+        if self._version != _routes.version or self._thread != threading.get_ident():
+            return False
+        for entry in self._entries:
+            entry.count += 1
+        return True
+
+    def record(self, sinks: Sequence[Sink]) -> None:
+        self._version, self._thread = _routes.version, threading.get_ident()
+        self._entries = record(self._event, sinks)
+
+
+def _log(event: Event) -> None:
+    rank, level = distributed.global_rank(), LEVELS[event.kind]
+    logger.log(level if rank == 0 else logging.DEBUG, "devicesafe %s", str(event))
+    if rank != 0 and level >= logging.WARNING:
+        relay.send(rank, event)
+
+
+def log_other_ranks() -> None:
+    """On rank 0, log the warnings that other ranks have had and it has not."""
+    if distributed.global_rank() != 0:
+        return
+    for rank, event in relay.receive():
+        if event.key not in _routes.process and event.key not in _other_ranks:
+            logger.log(LEVELS[event.kind], "devicesafe on rank %d: %s", rank, str(event))
+        _other_ranks.setdefault(event.key, set()).add(rank)
+
+
+def take_other_ranks() -> dict[EventKey, set[int]]:
+    """Return the ranks that have had each warning since the last call."""
+    log_other_ranks()
+    found = dict(_other_ranks)
+    _other_ranks.clear()
+    return found
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,429 @@
+"""What happens around each `update`, `compute` and `forward` of a wrapped metric: a fast path, a plan, and its run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, float32, get_default_dtype
+
+from devicesafe import _trees
+from devicesafe._compat import arithmetic, dynamo
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Method, Metric
+from devicesafe._dispatch import signatures
+from devicesafe._dispatch.mode import thread_state
+from devicesafe._dispatch.retry_on_cpu import REFUSALS
+from devicesafe._events import Code
+from devicesafe._metrics import chunking, inputs, op_check, reasons, states, traced
+from devicesafe._metrics.op_check import DueCheck, MetricOpChecker
+from devicesafe._metrics.precision import WIDER
+from devicesafe._metrics.reasons import FallbackReason
+from devicesafe._metrics.runtime import ATTRIBUTE, MetricPhase, MetricRuntime
+from devicesafe._metrics.temporary_copy import TemporaryCopy
+from devicesafe._placement import CPU, NARROWER, DeviceMover, has_float64
+from devicesafe._text import dtype_name
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
+_NARROW = WIDER[float32]
+_WIDENED = {dtype: f"Widened its inputs from {dtype_name(dtype)}" for dtype in (torch.float16, torch.bfloat16)}
+_DEFAULT_HELD = {dtype: f"Held off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
+_UNUSUAL = frozenset(_NARROW) - frozenset(_WIDENED) | frozenset(NARROWER)
+
+
+def protected(metric: Metric, phase: MetricPhase, method: Method) -> Method:
+    """Return the function that stands in for the metric's bound `update` or `compute`."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        return call_metric(metric, phase, method, args, kwargs)
+
+    return call
+
+
+def call_metric(metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs) -> object:
+    if dynamo.is_compiling():
+        if traced.must_be_traced():
+            return traced.call(metric, method, args, kwargs)
+        return dynamo.call_untraced(call_metric, metric, phase, method, args, kwargs)
+    runtime: MetricRuntime | None = metric.__dict__.get(ATTRIBUTE)
+    if runtime is None:
+        return method(*args, **kwargs)
+    if dynamo.may_trace():
+        return dynamo.call_untraced(_call, runtime, metric, phase, method, args, kwargs)
+    return _call(runtime, metric, phase, method, args, kwargs)
+
+
+def _call(
+    runtime: MetricRuntime, metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs
+) -> object:
+    if runtime.on_first_call is not None:
+        runtime.prepare_first_call(metric)
+        if metric.__dict__.get(ATTRIBUTE) is not runtime:  # it turned out to be ignored
+            return method(*args, **kwargs)
+    calls = runtime.calls
+    was_in_forward = calls.in_forward
+    calls.was_used, calls.in_forward = True, was_in_forward or phase == "forward"
+    # This is `suspended()`, without the microsecond that it takes: a metric falls back as a whole.
+    thread_state.suspensions += 1
+    try:
+        result = _run_steady(runtime, metric, phase, method, args, kwargs)
+        if result is _NOT_STEADY:
+            result = run(MetricCall(runtime, metric, phase, method, args, kwargs))
+        if runtime.limits.limit is not None and phase != "forward":
+            _check_float32_limits(runtime, metric, phase, args, kwargs)
+    finally:
+        thread_state.suspensions -= 1
+        calls.in_forward = was_in_forward
+    if phase == "compute" and runtime.options.results_to_cpu and not was_in_forward:
+        return _trees.map_tensors(result, Tensor.cpu)
+    return result
+
+
+def _check_float32_limits(
+    runtime: MetricRuntime, metric: Metric, phase: MetricPhase, args: Args, kwargs: Kwargs
+) -> None:
+    if phase == "update":
+        problems = runtime.limits.note(metric, args, kwargs)
+    else:
+        problems = runtime.limits.check(metric, runtime.calls.in_forward or runtime.options.computes_per_batch)
+    for problem in problems:
+        if problem.rule not in runtime.options.context.config.ignore:
+            runtime.emit(problem.code, tm_compat.target_device(metric), problem.message, rule=problem.rule)
+
+
+# ---- the fast path -------------------------------------------------------------------------------------------------
+
+_NOT_STEADY = object()
+
+
+def _run_steady(
+    runtime: MetricRuntime, metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs
+) -> object:
+    """Run a call whose plan is `Direct` and whose inputs need at most widening. Return `_NOT_STEADY` for any other.
+
+    A small metric's update takes 25 microseconds, so this is one flat function that gives up at the first doubt.
+    """
+    placement, traits = runtime.placement, runtime.traits
+    if runtime.floor is not float32 or traits.has_parameters or runtime.buffers.kept:
+        return _NOT_STEADY
+    attributes, device = metric.__dict__, tm_compat.target_device(metric)
+    kind = "cpu" if device == CPU else device.type
+    if kind != "cpu" or runtime.checks_cpu:
+        if (
+            placement.cpu_fallbacks
+            or placement.compute_fallbacks
+            or not _was_watched(runtime, metric, phase, kind, args, kwargs)
+        ):
+            return _NOT_STEADY
+    for name in tm_compat.defaults(metric):
+        state = attributes.get(name)
+        if type(state) is not Tensor:
+            if type(state) is not list or phase == "compute":
+                return _NOT_STEADY
+        elif (
+            state.dtype in _NARROW
+            or state.device != device
+            or (state.is_inference() and not torch.is_inference_mode_enabled())
+        ):
+            return _NOT_STEADY
+    narrow = None
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is not Tensor:
+            if type(value) not in _trees.ATOMS:
+                return _NOT_STEADY
+        elif value.device != device or value.dtype in _UNUSUAL:
+            return _NOT_STEADY
+        elif value.dtype in _WIDENED:
+            if value.numel() > chunking.PIECE:
+                return _NOT_STEADY
+            narrow = value.dtype
+    if narrow is not None:
+        runtime.say_upcast(_WIDENED[narrow], device)
+        args = [value.float() if type(value) is Tensor and value.dtype in _WIDENED else value for value in args]
+        if kwargs:
+            kwargs = {k: v.float() if type(v) is Tensor and v.dtype in _WIDENED else v for k, v in kwargs.items()}
+    if kind not in COMPLETE_DEVICES:
+        call = MetricCall(runtime, metric, phase, method, args, kwargs)
+        return _run_direct(call, can_retry=phase != "forward", is_prepared=True)
+    return _in_full_precision(runtime, device, kind, method, args, kwargs)
+
+
+def _was_watched(
+    runtime: MetricRuntime, metric: Metric, phase: MetricPhase, kind: str, args: Args, kwargs: Kwargs
+) -> bool:
+    seen = runtime.seen.get((phase, kind))
+    if seen is None or (kind not in COMPLETE_DEVICES and _is_distributed()):
+        return False
+    if phase != "compute":
+        return signatures.signature((*args, *kwargs.values())) in seen.done
+    is_per_batch = runtime.calls.in_forward or runtime.options.computes_per_batch
+    return is_per_batch and signatures.signature(states.values(metric)) in seen.done
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _in_full_precision(
+    runtime: MetricRuntime, device: torch.device, kind: str, method: Method, args: Args, kwargs: Kwargs
+) -> object:
+    """Call the method with TF32, a 16-bit default dtype and autocast switched off."""
+    if not arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
+        return _in_float32(runtime, device, method, args, kwargs)
+    if mode := arithmetic.matmul_mode(kind):
+        runtime.say_upcast(f"Held off {mode.upper()} matmuls", device)
+    # cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
+    convolutions = arithmetic.exact_conv(kind) if runtime.traits.may_convolve else contextlib.nullcontext()
+    with arithmetic.exact_matmul(kind), convolutions:
+        return _in_float32(runtime, device, method, args, kwargs)
+
+
+def _in_float32(runtime: MetricRuntime, device: torch.device, method: Method, args: Args, kwargs: Kwargs) -> object:
+    default = get_default_dtype()
+    if default in _DEFAULT_HELD:  # it is never raised to float64, under which some metrics fail
+        runtime.say_upcast(_DEFAULT_HELD[default], device)
+        torch.set_default_dtype(float32)
+    try:
+        if not arithmetic.is_autocast_enabled():
+            return method(*args, **kwargs)
+        runtime.say_upcast("Held off autocast", device)
+        with arithmetic.no_autocast():
+            return method(*args, **kwargs)
+    finally:
+        if default in _DEFAULT_HELD:
+            torch.set_default_dtype(default)
+
+
+# ---- deciding ------------------------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    phase: MetricPhase
+    device_type: str
+    reason: FallbackReason | None = None  # to leave the device, known before the call
+    check: DueCheck | None = None
+    is_distributed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class AsStock:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class OnCpu:
+    reason: FallbackReason
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct:
+    can_retry: bool  # on the CPU, if the device refuses something
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    check: DueCheck
+    can_retry: bool
+
+
+def plan(facts: Facts) -> AsStock | OnCpu | Direct | Checked:
+    """Decide where a call runs, and whether it is watched."""
+    if facts.device_type == "meta":
+        return AsStock()
+    if facts.reason is not None:
+        return OnCpu(facts.reason)
+    may_refuse = facts.device_type not in COMPLETE_DEVICES
+    if facts.is_distributed:
+        # A call may hold a collective, which must not be made twice. So among ranks, refusals are met op by op.
+        if facts.check is None and not may_refuse:
+            return Direct(can_retry=False)
+        return Checked(facts.check or DueCheck(None, compare=False), can_retry=False)
+    # The `update` and the `compute` inside `forward` are retried each on its own.
+    if facts.check is None:
+        return Direct(can_retry=may_refuse and facts.phase != "forward")
+    return Checked(facts.check, can_retry=facts.phase == "compute" or (may_refuse and facts.phase == "update"))
+
+
+# ---- doing ---------------------------------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass
+class MetricCall:
+    runtime: MetricRuntime
+    metric: Metric
+    phase: MetricPhase
+    method: Method
+    args: Args
+    kwargs: Kwargs
+
+    @property
+    def device(self) -> torch.device:
+        return tm_compat.target_device(self.metric)
+
+    @property
+    def inputs(self) -> Sequence[object]:
+        return states.values(self.metric) if self.phase == "compute" else (*self.args, *self.kwargs.values())
+
+
+def run(call: MetricCall) -> object:
+    """Run any call. It may move the metric and its states."""
+    match plan(_prepare(call)):
+        case OnCpu(reason):
+            return _run_on_cpu(call, reason)
+        case Direct(can_retry):
+            return _run_direct(call, can_retry)
+        case Checked(check, can_retry):
+            return _run_checked(call, check, can_retry)
+    return call.method(*call.args, **call.kwargs)
+
+
+def _prepare(call: MetricCall) -> Facts:
+    """Bring the metric and its states to where the call needs them, and gather the facts for its plan."""
+    runtime, metric, phase = call.runtime, call.metric, call.phase
+    if runtime.options.auto_move and runtime.placement.original_device is None and call.device == CPU:
+        if (device := inputs.accelerator_of(call.args, call.kwargs)) is not None:
+            runtime.auto_move(metric, device)
+    if runtime.buffers.kept:
+        runtime.undo_casts(metric)
+    device = call.device
+    reason = runtime.reason_to_leave(metric, device) or _reason_in_call(call)
+    if reason is not None or device.type == "meta":
+        return Facts(phase, device.type, reason)
+    if not states.are_placed(metric, device, runtime.floor, check_lists=phase == "compute"):
+        runtime.place_states(metric)
+    is_checked = device.type != "cpu" or runtime.checks_cpu
+    check = op_check.due_check(runtime, metric, phase, call.inputs) if is_checked else None
+    return Facts(phase, device.type, None, check, _is_distributed())
+
+
+def _reason_in_call(call: MetricCall) -> FallbackReason | None:
+    runtime, device = call.runtime, call.device
+    if call.phase == "compute":
+        return runtime.placement.compute_fallbacks.get(device.type)
+    if device.type in (*COMPLETE_DEVICES, "meta") or runtime.options.context.config.fallback == "never":
+        return None
+    if _are_ready(call.args, call.kwargs, device, NARROWER) or has_float64(device):
+        return None
+    if not any(tensor.dtype in NARROWER for tensor in _trees.tensors((call.args, call.kwargs))):
+        return None
+    reason = reasons.no_float64(device, "its inputs are float64")
+    runtime.fall_back(call.metric, device, reason)
+    return reason
+
+
+def _run_direct(call: MetricCall, can_retry: bool, is_prepared: bool = False) -> object:
+    runtime, device = call.runtime, call.device
+    checkpoint = states.Checkpoint(call.metric) if can_retry and call.phase == "update" else None
+    try:
+        if is_prepared:
+            result = _in_full_precision(runtime, device, device.type, call.method, call.args, call.kwargs)
+        else:
+            result = _run_on(device, call)
+    except REFUSALS as error:
+        if not can_retry or runtime.options.context.config.fallback == "never" or not reasons.is_refusal(error, device):
+            raise
+        reason = reasons.refused(device, f"an op in its {call.phase}", error)
+    else:
+        return _after_forward(call, result)
+    return _retry_on_cpu(call, reason, checkpoint)
+
+
+def _run_checked(call: MetricCall, check: DueCheck, can_retry: bool) -> object:
+    runtime, device = call.runtime, call.device
+    checkpoint = states.Checkpoint(call.metric) if can_retry and call.phase == "update" else None
+    checker = MetricOpChecker(runtime, device, check, can_restart=can_retry)
+    try:
+        with checker.acted_on(call.metric, call.phase, call.inputs):
+            result = _run_on(device, call, checker)
+    except op_check.Restart:
+        placement = runtime.placement
+        reason = placement.cpu_fallbacks.get(device.type) or placement.compute_fallbacks[device.type]
+    else:
+        # After a reason, some of its tensors may have been left on the CPU.
+        return _after_forward(call, _deliver(call, result) if checker.reasons else result)
+    return _retry_on_cpu(call, reason, checkpoint)
+
+
+def _after_forward(call: MetricCall, result: object) -> object:
+    """Move the states that `forward` had set aside, and has put back, if the metric fell back meanwhile."""
+    if call.phase == "forward" and (reason := call.runtime.placement.cpu_fallbacks.get(call.device.type)):
+        call.runtime.fall_back(call.metric, call.device, reason)
+    return result
+
+
+def _retry_on_cpu(call: MetricCall, reason: FallbackReason, checkpoint: states.Checkpoint | None) -> object:
+    if checkpoint is not None:
+        checkpoint.restore()
+    with call.runtime.fallback_on_trial(call.metric):
+        call.runtime.fall_back(call.metric, call.device, reason, call.phase)
+        return _run_on_cpu(call, reason)
+
+
+def _run_on_cpu(call: MetricCall, reason: FallbackReason) -> object:
+    runtime, metric, device = call.runtime, call.metric, call.device
+    has_left = device.type in runtime.placement.cpu_fallbacks  # else only this `compute` does
+    if has_left and not all(states.are_placed(each, CPU, runtime.floor, True) for each in states.family(metric)):
+        runtime.fall_back(metric, device, reason)
+    with runtime.on_cpu(metric, call.phase == "compute", results_stay=has_left and reason.needs_float64) as copy:
+        result = _run_on(CPU, call)
+    if call.phase != "compute" or not has_left:
+        runtime.say_fallback(device, "update" if has_left else call.phase, reason)
+    return _deliver(call, copy.carry_back(result))
+
+
+def _deliver(call: MetricCall, result: object) -> object:
+    """Bring a result to the metric's device, unless the metric left that for want of float64."""
+    device = call.device
+    reason = call.runtime.placement.cpu_fallbacks.get(device.type)
+    mover = DeviceMover(CPU if reason is not None and reason.needs_float64 else device)
+    delivered = mover(result)
+    if mover.narrowed:
+        call.runtime.emit(
+            Code.RESULT_NARROWED, device, f"Rounded its float64 result to float32, to bring it back to {device}."
+        )
+    return delivered
+
+
+def _run_on(device: torch.device, call: MetricCall, checker: MetricOpChecker | None = None) -> object:
+    """Run the method with its inputs on `device`, and nothing lowering its precision."""
+    work = functools.partial(_run_with_inputs, device, call, checker)
+    if call.runtime.floor is None:
+        return work()
+    return _in_full_precision(call.runtime, device, device.type, work, (), {})
+
+
+def _run_with_inputs(device: torch.device, call: MetricCall, checker: MetricOpChecker | None) -> object:
+    runtime, metric = call.runtime, call.metric
+    method, args, kwargs = call.method, call.args, call.kwargs
+    floor = runtime.input_floor
+    is_ready = _are_ready(args, kwargs, device, WIDER[floor])
+    if not is_ready:
+        method, args, kwargs = inputs.in_pieces(runtime, metric, call.phase, device, method, args, kwargs)
+        args, kwargs = inputs.place(runtime, args, kwargs, device, floor=None)
+    with contextlib.ExitStack() as stack:
+        if runtime.traits.has_parameters and inputs.network_needs_a_copy(runtime, metric, device):
+            stack.enter_context(TemporaryCopy(metric, to_cpu=device.type == "cpu", widen=floor is not None))
+        if checker is not None:
+            stack.enter_context(checker.watching())
+        if not is_ready:  # the cast is an op of the device's, and is checked too
+            args, kwargs = inputs.place(runtime, args, kwargs, device, floor)
+        return method(*args, **kwargs)
+
+
+def _are_ready(args: Args, kwargs: Kwargs, device: torch.device, unfit: dict[torch.dtype, torch.dtype]) -> bool:
+    """Return whether each argument is a plain value, or a tensor on `device` whose dtype is not among `unfit`."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            if value.device != device or value.dtype in unfit:
+                return False
+        elif type(value) not in _trees.ATOMS:
+            return False
+    return True

@@ -1,0 +1,106 @@
+"""What a wrapped class does differently when it is moved, reset, loaded, merged or synced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from devicesafe import _trees
+from devicesafe._compat import dynamo
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Method, Metric, MetricCollection, State
+from devicesafe._metrics import reasons, states, sync
+from devicesafe._metrics.casts import MoveOnly
+from devicesafe._metrics.runtime import ATTRIBUTE, MetricRuntime
+from devicesafe._placement import CPU, move
+from devicesafe._text import dtype_name
+
+
+def for_metric(stock: type[Metric]) -> dict[str, object]:
+    def reset(metric: Metric, *args: object, **kwargs: object) -> object:
+        if not dynamo.is_compiling():
+            _forget_inputs(metric)
+        return stock.reset(metric, *args, **kwargs)
+
+    private = tm_compat.private_overrides(
+        stock, apply=_apply, load_states=_load, merge_states=_merge, sync_states=_sync
+    )
+    return {**private, "reset": reset, "device": property(_device)}
+
+
+def for_collection(stock: type) -> dict[str, object]:
+    return {**tm_compat.private_overrides(stock, have_equal_states=_have_equal_states)}
+
+
+def _runtime(metric: Metric) -> MetricRuntime:
+    return getattr(metric, ATTRIBUTE)
+
+
+def _device(metric: Metric) -> torch.device:
+    """Return the CPU for a metric whose float64 results cannot go back. Lightning sends logged values here."""
+    target = tm_compat.target_device(metric)
+    reason = _runtime(metric).placement.cpu_fallbacks.get(target.type)
+    return CPU if reason is not None and reason.needs_float64 else target
+
+
+def _forget_inputs(metric: Metric) -> None:
+    runtime = _runtime(metric)
+    if not (runtime.calls.in_forward or runtime.options.computes_per_batch):
+        runtime.limits.reset()
+
+
+def _apply(metric: Metric, stock: Method, fn: Callable[[Tensor], Tensor], *args: object, **kwargs: object) -> Metric:
+    """Move the metric, and keep its tensors out of any cast that would narrow them."""
+    runtime = _runtime(metric)
+    runtime.undo_casts(metric)
+    device = MoveOnly(fn, runtime.floor).destination(tm_compat.target_device(metric))
+    pinned = []
+    if (reason := runtime.reason_to_leave(metric, device)) is not None:
+        runtime.fall_back(metric, device, reason)
+        pinned = _trees.tensors((states.values(metric), tm_compat.defaults(metric)))
+    elif states.needs_float64(metric, device):
+        runtime.say_fallback(device, "work", reasons.no_float64(device, "its states are float64"))
+        return stock(fn, *args, **kwargs)
+    networks = states.network_tensors(metric) if runtime.traits.has_parameters else ()
+    cast = MoveOnly(fn, runtime.floor, pinned, networks)
+    stock(cast, *args, **kwargs)
+    tm_compat.set_target_device(metric, device)
+    if runtime.floor is not None:
+        tm_compat.raise_dtype(metric, runtime.floor)
+        runtime.buffers.keep(metric)
+    if cast.refused is not None:
+        runtime.say_upcast(f"Kept its states and buffers out of a cast to {dtype_name(cast.refused)}", device)
+    return metric
+
+
+def _load(metric: Metric, stock: Method, *args: object, **kwargs: object) -> None:
+    _runtime(metric).undo_casts(metric)
+    stock(*args, **kwargs)
+    _runtime(metric).place_states(metric, were_loaded=True)
+
+
+def _merge(metric: Metric, stock: Method, incoming_state: dict[str, State]) -> None:
+    """Bring incoming states to the metric's own. `forward` sets them aside, and a fallback leaves those behind."""
+    runtime = _runtime(metric)
+    if not dynamo.is_compiling() and (runtime.placement.cpu_fallbacks or not runtime.calls.in_forward):
+        device = runtime.placement.device_of_states(tm_compat.target_device(metric))
+        incoming_state = {
+            name: state if states.stays_on_cpu(metric, state) else _trees.map_tensors(state, lambda t: move(t, device))
+            for name, state in incoming_state.items()
+        }
+    stock(incoming_state)
+
+
+def _sync(
+    metric: Metric, stock: Method, dist_sync_fn: sync.Gather | None = None, process_group: sync.Group = None
+) -> None:
+    sync.sync(metric, functools.partial(stock, process_group=process_group), dist_sync_fn, process_group)
+
+
+def _have_equal_states(collection: MetricCollection, stock: Method, first: Metric, second: Metric) -> bool:
+    """Keep apart metrics whose states are on different devices, since they cannot share them."""
+    devices = [[tensor.device for tensor in _trees.tensors(states.values(each))][:1] for each in (first, second)]
+    return devices[0] == devices[1] and stock(first, second)

@@ -1,0 +1,299 @@
+"""What is known about one wrapped metric, by how long it holds: its options, its traits, and where it has been sent."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.torchmetrics import Metric
+from devicesafe._context import RunContext
+from devicesafe._dispatch.signatures import SeenSignatures
+from devicesafe._errors import DeviceSafeError
+from devicesafe._events import Code, Event
+from devicesafe._events.recording import Repeater
+from devicesafe._metrics import casts, chunking, float32_limits, precision, reasons, states
+from devicesafe._metrics.reasons import FallbackReason
+from devicesafe._metrics.temporary_copy import TemporaryCopy
+from devicesafe._placement import CPU, fits, has_float64
+from devicesafe._text import dtype_name
+
+ATTRIBUTE = "_devicesafe"
+MetricPhase = Literal["update", "compute", "forward", "update_metric"]
+
+# The families of torchmetrics that are known to run no convolution and no recurrent layer.
+_NEVER_CONVOLVE = ("torchmetrics.classification.", "torchmetrics.regression.", "torchmetrics.aggregation")
+
+
+def runtime_of(metric: object) -> MetricRuntime | None:
+    return vars(metric).get(ATTRIBUTE)
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricOptions:
+    """What `wrap` or a callback has asked for."""
+
+    context: RunContext
+    path: str
+    has_user_options: bool = False  # so that a callback leaves them alone
+    auto_move: bool = False  # while it is on the CPU, it moves to its inputs' device
+    computes_per_batch: bool = False
+    results_to_cpu: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricTraits:
+    """What a finished metric is like. It changes only when the metric is inspected again."""
+
+    has_parameters: bool = False
+    has_weight_matrices: bool = False
+    has_attention: bool = False  # whose fast path a function mode would switch off
+    may_convolve: bool = True
+    split: chunking.Split | None = None  # for an `update` that is additive over rows
+
+    @classmethod
+    def of(cls, metric: Metric) -> MetricTraits:
+        tensors = list(states.network_tensors(metric))
+        return cls(
+            has_parameters=bool(tensors),
+            has_weight_matrices=any(tensor.dim() > 1 for tensor in tensors),
+            has_attention=any(isinstance(module, nn.MultiheadAttention) for module in metric.modules()),
+            may_convolve=not type(metric).__module__.startswith(_NEVER_CONVOLVE),
+            split=chunking.split_for(metric),
+        )
+
+
+@dataclasses.dataclass
+class Placement:
+    """Where a metric's work runs, if not on the device that it was sent to.
+
+    Results still come back to that device, unless they need a float64 that it lacks.
+    """
+
+    # Device type -> why all of this metric's work runs on the CPU instead, and the same for `compute` alone.
+    cpu_fallbacks: dict[str, FallbackReason] = dataclasses.field(default_factory=dict)
+    compute_fallbacks: dict[str, FallbackReason] = dataclasses.field(default_factory=dict)
+    original_device: torch.device | None = None  # while a call runs on a temporary copy on the CPU
+    was_auto_moved: bool = False
+
+    def copy(self) -> Placement:
+        return Placement(dict(self.cpu_fallbacks), dict(self.compute_fallbacks))
+
+    def device_of_states(self, target: torch.device) -> torch.device:
+        return CPU if target.type in self.cpu_fallbacks else target
+
+
+@dataclasses.dataclass
+class CallState:
+    """What `call.py`, its only writer, notes as calls come and go."""
+
+    was_used: bool = False
+    in_forward: bool = False
+
+
+class MetricRuntime:
+    """One wrapped metric's state. Other modules change it through its methods."""
+
+    def __init__(self, options: MetricOptions, on_first_call: Callable[[Metric], None] | None = None) -> None:
+        self.traits = MetricTraits()
+        self.placement = Placement()
+        self.calls = CallState()
+        self.limits = float32_limits.LimitChecks(None)
+        self.buffers = casts.BufferOriginals()
+        self.on_first_call = on_first_call  # for a metric that was wrapped before its `__init__` had finished
+        self.stock_methods: dict[str, tuple[object, object]] = {}  # `update` and `compute`: before and after wrapping
+        self._take(options)
+
+    def _take(self, options: MetricOptions) -> None:
+        context = options.context
+        self.options = options
+        self.floor = precision.FLOORS[context.config.metric_dtype]
+        self.checks_cpu = context.should_audit(CPU) or context.has_user_rules_for_cpu
+        self.seen: dict[tuple[MetricPhase, str], SeenSignatures] = {}  # by phase and device type
+        self.upcasts: dict[tuple[str, torch.device], Repeater] = {}
+
+    def set_options(self, **changes: Any) -> None:
+        """Change some options. With another context calls are checked afresh, and other options undo each fallback."""
+        old, new = self.options, dataclasses.replace(self.options, **changes)
+        if new.context.config != old.context.config:
+            self.placement = Placement(was_auto_moved=self.placement.was_auto_moved)
+        if new.context is not old.context:
+            self._take(new)
+        elif new.path != old.path:
+            self.upcasts = {}
+        self.options = new
+
+    def copy(self) -> MetricRuntime:
+        twin = MetricRuntime(self.options, self.on_first_call)
+        twin.traits, twin.placement, twin.limits = self.traits, self.placement.copy(), self.limits.fresh()
+        return twin
+
+    @property
+    def input_floor(self) -> precision.Floor:
+        """The floor for inputs. A metric's network has float32 weights, which float64 inputs would not suit."""
+        return torch.float32 if self.traits.has_weight_matrices and self.floor is not None else self.floor
+
+    # ---- events ----------------------------------------------------------------------------------------------------
+
+    def emit(self, code: Code, device: object, message: str, op: str | None = None, rule: str | None = None) -> None:
+        self.options.context.emit(code, self.options.path, device, message, op, rule)
+
+    def say_upcast(self, what: str, device: torch.device) -> None:
+        """Count an `upcast` event, which may happen at every call."""
+        if (what, device) not in self.upcasts:
+            message = (
+                f"{what}, so that it works in true {dtype_name(self.floor)}: less would make its value wrong. "
+                "Nothing needs doing; metric_dtype='keep' turns this off."
+            )
+            self.upcasts[what, device] = Repeater(Event.of(Code.METRIC_UPCAST, self.options.path, device, message))
+        if not self.upcasts[what, device].count_again():
+            self.upcasts[what, device].record(self.options.context.sinks())
+
+    def say_fallback(self, device: torch.device, phase: str, reason: FallbackReason) -> None:
+        """Emit the `fallback` event; or a `fault` where there is no falling back, which `on_fault` may raise."""
+        config = self.options.context.config
+        if config.fallback != "never" and device.type != "cpu":
+            what = "compute runs on the CPU, and update stays on" if phase == "compute" else "Runs on the CPU, not on"
+            self.emit(
+                Code.METRIC_ON_CPU, device, f"{what} {device}: {reason.why} {reason.advice}", reason.op, reason.rule
+            )
+            return
+        cure = "There is no safer device to go to." if device.type == "cpu" else "Use fallback='auto' to avoid that."
+        message = f"Its {phase} stays on {device}, and may be wrong or fail: {reason.why} {cure}"
+        self.emit(Code.METRIC_OP_WRONG, device, message, reason.op, reason.rule)
+        if config.on_fault == "raise":
+            raise DeviceSafeError(f"{self.options.path}: {message}")
+
+    # ---- traits and precision --------------------------------------------------------------------------------------
+
+    def inspect(self, metric: Metric) -> None:
+        """Look a finished metric over. Place and widen its states, and widen its constants."""
+        self.on_first_call = None
+        if self.placement.original_device is not None:
+            return
+        self.undo_casts(metric)
+        if self.limits.limit is None:
+            self.limits = float32_limits.LimitChecks(float32_limits.for_metric(metric))
+        self.traits = MetricTraits.of(metric)
+        if tm_compat.target_device(metric).type == "cpu":  # one that was built from parts on a device does not know it
+            tm_compat.set_target_device(metric, states.device_of_parts(metric))
+        self.place_states(metric)
+        if self.floor is None:
+            return
+        widened, rounded = casts.widen_constants(metric)
+        if widened:
+            self.say_upcast(f"Widened {', '.join(widened)}", tm_compat.target_device(metric))
+        if rounded:
+            message = (
+                f"Its {', '.join(rounded)} had been rounded to 16 bits before it was wrapped, which cannot be undone. "
+                "Make the metric in float32, and wrap it before any cast."
+            )
+            self.emit(Code.CONSTANTS_ROUNDED, tm_compat.target_device(metric), message)
+        self.buffers.keep(metric)
+
+    def prepare_first_call(self, metric: Metric) -> None:
+        on_first_call, self.on_first_call = self.on_first_call, None
+        if on_first_call is not None:
+            on_first_call(metric)
+
+    def undo_casts(self, metric: Metric) -> None:
+        if (dtype := self.buffers.restore()) is not None:
+            self.say_upcast(
+                f"Put back its buffers after a cast to {dtype_name(dtype)}", tm_compat.target_device(metric)
+            )
+
+    # ---- placement -------------------------------------------------------------------------------------------------
+
+    def reason_to_leave(self, metric: Metric, device: torch.device) -> FallbackReason | None:
+        """Return why the states may not be on `device`, as far as can be told without running anything. Remember it."""
+        fallback, fallbacks = self.options.context.config.fallback, self.placement.cpu_fallbacks
+        if device.type in ("cpu", "meta") or fallback == "never":
+            return None
+        if device.type not in fallbacks:
+            if self.floor is torch.float64 and not has_float64(device):
+                fallbacks[device.type] = reasons.no_float64(device, "metric_dtype asks for float64")
+            elif states.needs_float64(metric, device):
+                fallbacks[device.type] = reasons.no_float64(device, "its states are float64")
+            elif fallback == "always":
+                fallbacks[device.type] = reasons.ASKED_FOR
+        return fallbacks.get(device.type)
+
+    def fall_back(
+        self, metric: Metric, device: torch.device, reason: FallbackReason, phase: MetricPhase = "update"
+    ) -> None:
+        """Send the phase to the CPU from now on. Any phase but `compute` takes the states there, and inner metrics."""
+        if phase == "compute":
+            if reason.is_lasting:
+                self.placement.compute_fallbacks.setdefault(device.type, reason)
+            return
+        for member in states.family(metric):
+            runtime = runtime_of(member)
+            if runtime is not None:
+                runtime.placement.cpu_fallbacks.setdefault(device.type, reason)
+            states.place(member, CPU, None if runtime is None else runtime.floor)
+
+    @contextlib.contextmanager
+    def fallback_on_trial(self, metric: Metric) -> Iterator[None]:
+        """Forget the fallbacks that were decided in the block if it raises: the device was then not to blame."""
+        runtimes = [runtime for member in states.family(metric) if (runtime := runtime_of(member)) is not None]
+        before = [runtime.placement.copy() for runtime in runtimes]
+        try:
+            yield
+        except Exception:
+            for runtime, saved in zip(runtimes, before, strict=True):
+                runtime.placement.cpu_fallbacks = saved.cpu_fallbacks
+                runtime.placement.compute_fallbacks = saved.compute_fallbacks
+            raise
+
+    def place_states(self, metric: Metric, were_loaded: bool = False) -> None:
+        """Put the states where they belong, and widen them."""
+        target = tm_compat.target_device(metric)
+        device = target if self.reason_to_leave(metric, target) is None else CPU
+        if device.type == "meta":
+            return
+        floor = self.floor if fits(self.floor or torch.float32, device) else torch.float32
+        origins, dtypes = states.place(metric, device, floor, were_loaded)
+        if origins and device == target:
+            message = f"Moved states from {', '.join(sorted(origins))} to {device}, where the metric is."
+            self.emit(Code.STATES_MOVED, device, message)
+        if dtypes:
+            self.say_upcast(f"Widened its states from {', '.join(sorted(map(dtype_name, dtypes)))}", device)
+
+    def auto_move(self, metric: Metric, device: torch.device) -> None:
+        self.placement.was_auto_moved = True
+        metric.to(device)
+        if device.type not in self.placement.cpu_fallbacks:
+            message = (
+                f"Moved the metric to {device}, where its inputs are; nothing else moves it. To have it moved with "
+                "the model, keep it in an nn.ModuleList or nn.ModuleDict."
+            )
+            self.emit(Code.METRIC_MOVED, device, message)
+
+    def undo_auto_move(self, metric: Metric) -> None:
+        if self.placement.was_auto_moved:
+            self.placement.was_auto_moved = False
+            metric.to(CPU)
+
+    @contextlib.contextmanager
+    def on_cpu(self, metric: Metric, with_states: bool = False, results_stay: bool = False) -> Iterator[TemporaryCopy]:
+        """Have the metric, and those inside it, be on the CPU in every way for the length of the block."""
+        runtimes = (runtime_of(member) for member in states.family(metric))
+        placements = [
+            each.placement for each in runtimes if each is not None and each.placement.original_device is None
+        ]
+        for placement in placements:
+            placement.original_device = tm_compat.target_device(metric)
+        try:
+            widen = self.floor is not None
+            with TemporaryCopy(
+                metric, to_cpu=True, widen=widen, with_states=with_states, results_stay=results_stay
+            ) as copy:
+                yield copy
+        finally:
+            for placement in placements:
+                placement.original_device = None

@@ -1,0 +1,119 @@
+"""Batch, layer and RMS norms."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from devicesafe._dispatch import copies
+from devicesafe._dispatch.call import Call
+from devicesafe._ops import common
+from devicesafe._ops.spec import Cut, Round, Shapes, of_full_rank, only_gradients, rank_of, register
+
+aten = torch.ops.aten
+
+
+def _vendor_batch_norm(call: Call, rounded: Round) -> tuple[Tensor, ...]:
+    return aten.native_batch_norm(*call.args)
+
+
+def _vendor_batch_norm_backward(call: Call, rounded: Round) -> tuple[Tensor, ...]:
+    x, grad, *statistics = call.args[:7]  # what cuDNN calls save_var is the inverse standard deviation
+    return aten.native_batch_norm_backward(grad, x, *statistics, True, call["epsilon"], [True] * 3)
+
+
+def _batch_norm_backward_reduce(call: Call, rounded: Round) -> tuple[Tensor | None, ...]:
+    grad, x = (call[name].transpose(0, 1).flatten(1) for name in ("grad_out", "input"))
+    total, centred = grad.sum(1), (grad * (x - call["mean"][:, None])).sum(1)
+    results = (total, centred, centred * call["invstd"], total)
+    asked = (call["input_g"], call["input_g"], call["weight_g"], call["bias_g"])
+    return tuple(result if is_asked else None for result, is_asked in zip(results, asked, strict=True))
+
+
+def _by_channel(call: Call, shapes: Shapes) -> list[Cut]:
+    if rank_of(shapes) < 2:
+        return []
+    full = of_full_rank(shapes)
+    channels = (shapes[full[0]][1],)
+    vectors = [key for key, shape in shapes.items() if shape == channels and key != "count"]
+    return [Cut([dict.fromkeys(full, 1) | dict.fromkeys(vectors, 0)])]
+
+
+def _layer_norm_backward(call: Call, rounded: Round) -> tuple[Tensor | None, ...]:
+    grad, x, weight, asked = call["grad_out"], call["input"], call["weight"], call["output_mask"]
+    shape = call["normalized_shape"]
+    inner = list(range(-len(shape), 0))
+    normal = (x - call["mean"]) * call["rstd"]
+    scaled = grad if weight is None else grad * weight
+    centred = scaled - scaled.mean(inner, keepdim=True) - normal * (scaled * normal).mean(inner, keepdim=True)
+    return (
+        (centred * call["rstd"]).to(x.dtype) if asked[0] else None,
+        (grad * normal).reshape(-1, *shape).sum(0).to(weight.dtype) if asked[1] else None,
+        grad.reshape(-1, *shape).sum(0).to(call["bias"].dtype) if asked[2] else None,
+    )
+
+
+def _by_row(call: Call, shapes: Shapes) -> list[Cut]:
+    outer = range(rank_of(shapes) - len(call["normalized_shape"]))
+    axes = [dict.fromkeys(of_full_rank(shapes), dim) for dim in outer]
+    if not axes:
+        return []
+    return [Cut(axes) if call["output_mask"] is None else only_gradients(call, (0,), axes)]
+
+
+def _rms_norm(call: Call, rounded: Round) -> tuple[Tensor]:
+    x, inner = call["input"], list(range(-len(call["normalized_shape"]), 0))
+    normal = x * (x.square().mean(inner, keepdim=True) + (call["eps"] or torch.finfo(torch.float32).eps)).rsqrt()
+    return (normal if call["weight"] is None else normal * call["weight"],)
+
+
+def _rms_norm_backward(call: Call, rounded: Round) -> tuple[Tensor | None, ...]:
+    grad, x, weight, shape = call["grad_out"], call["input"], call["weight"], call["normalized_shape"]
+    inner = list(range(-len(shape), 0))
+    rstd = call["rstd"].reshape(*x.shape[: -len(shape)], *[1] * len(shape))
+    scaled = grad if weight is None else grad * weight
+    return (
+        rstd * (scaled - x * rstd**2 * (scaled * x).mean(inner, keepdim=True)) if call["output_mask"][0] else None,
+        (grad * x * rstd).reshape(-1, *shape).sum(0) if call["output_mask"][1] else None,
+    )
+
+
+_BATCH_NORMS = (
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update "
+    "_native_batch_norm_legit_no_training _batch_norm_no_update"
+)
+_NORM = "    norm = lambda x, w: F.batch_norm(x, None, None, w, training=True, eps={epsilon})  # noqa: E731\n"
+
+register(_BATCH_NORMS, compared=lambda call: [0])
+register(
+    f"{_BATCH_NORMS} native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward "
+    "batch_norm_backward batch_norm_stats batch_norm_elemt batch_norm_backward_reduce batch_norm_backward_elemt",
+    cuts=_by_channel,
+    uses_tf32="never",
+)
+register("cudnn_batch_norm miopen_batch_norm", reference=_vendor_batch_norm, values=3)
+register("cudnn_batch_norm_backward miopen_batch_norm_backward", reference=_vendor_batch_norm_backward)
+register("cudnn_batch_norm", reproducer=_NORM + "    return norm({input}, {weight})")
+register(
+    "cudnn_batch_norm_backward", reproducer=_NORM + "    return gradients(norm, [{input}, {weight}], [{grad_output}])"
+)
+register(
+    "batch_norm_backward_reduce",
+    reference=_batch_norm_backward_reduce,
+    remedies={"upcast": lambda call, kernel: kernel(copies.in_float32(call))},  # its sums are float32 in any case
+)
+
+register("native_layer_norm native_layer_norm_backward", cuts=_by_row)
+register(
+    "native_layer_norm_backward",
+    reference=_layer_norm_backward,
+    main_argument="input",
+    remedies={"unfused": common.by_reference},
+)
+register("_fused_rms_norm", reference=_rms_norm, values=1)
+register("_fused_rms_norm_backward", reference=_rms_norm_backward)
+register(
+    "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm "
+    "_fused_rms_norm_backward",
+    uses_tf32="never",
+)

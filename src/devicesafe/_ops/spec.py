@@ -1,0 +1,139 @@
+"""The one record of what we know about an op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+
+from devicesafe._compat.dispatcher import OpOverload
+from devicesafe._dispatch.call import Call, Kernel, schema_of
+from devicesafe._ops.remedy_names import Remedy
+
+Round = Callable[[Tensor], Tensor]
+Key = str | int | tuple[str, int]  # an argument's name, a result's position, or (name, index) for one in a list
+Shapes = Mapping[Key, tuple[int, ...]]
+# A dimension along which results depend only on the same indices of the inputs, such as a convolution's batch. It maps
+# each tensor that has the axis to the dimension that it is there.
+Axis = dict[Key, int]
+Distribution = Literal["dropout", "bernoulli", "uniform", "normal", "exponential", "permutation", "integers"]
+
+
+def unrounded(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """A way to check some of a large call's outputs on a part of its inputs."""
+
+    axes: list[Axis]
+    dropped: tuple[Key, ...] = ()  # the outputs that such a part says nothing about
+    changes: Mapping[str, object] = dataclasses.field(default_factory=dict)  # to the other arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class OpSpec:
+    """Every field has a default that suits an ordinary op, whose reference is the CPU's kernel in float64."""
+
+    # ---- what it computes
+    # The op in plain ops, for one that the CPU lacks. It applies its second argument wherever fused kernels round.
+    reference: Callable[[Call, Round], Any] | None = None
+    values: int | None = None  # the number of leading results that `reference` gives; the rest is saved state
+    forward: str | None = None  # for a backward op that reads state which this op saved
+    main_argument: str = "self"  # the input that such a forward and its backward share
+    computes_nothing: bool = False  # or its result is memory that nobody has written
+    makes_constants: bool = False  # so a result of zeros is no sign of weak inputs
+    is_elementwise: bool = False
+    uses_tf32: Literal["matmul", "conv", "never"] = "matmul"  # an unknown op may hold a matmul
+    float32_arguments: tuple[str, ...] = ()  # they keep that dtype, whatever that of the rest
+    distribution: Distribution | None = None
+
+    # ---- which of its results can be compared
+    compared: Callable[[Call], Iterable[int]] | None = None  # their positions, if not all
+    in_order: Callable[[Call, Tensor], Tensor] | None = None  # sorts a result whose order is not promised
+    ties: Literal["indices", "values and indices"] | None = None
+    why_undefined: Callable[[Call], str | None] | None = None  # why torch promises no result for these arguments
+    depends_on_dtype: bool = False  # by definition, so that float64 is no reference
+    reads_opaque_state: bool = False  # in the device's own layout, and has no `reference` that does without it
+
+    # ---- how a large call is checked
+    cuts: Callable[[Call, Shapes], list[Cut]] | None = None
+    fit_arguments: Callable[[Call], Call] | None = None  # mends the sizes among the arguments of a cut call
+    scratch_bytes: Callable[[Call, Shapes], int] | None = None  # that its float64 reference needs
+
+    # ---- how it is repaired and reported
+    remedies: Mapping[Remedy, Callable[[Call, Kernel], object]] = dataclasses.field(default_factory=dict)
+    needs_repair: Callable[[Call, Kernel], bool] | None = None  # for a call that meets a built-in rule's conditions
+    repaired_above_autograd: bool = False  # where it can be; with dropout, any op that has a backward op must be
+    reproducer: str | None = None  # the body of a reproducer's `run`, with the arguments as format fields
+
+
+_ORDINARY = OpSpec()
+_specs: dict[str, OpSpec] = {}
+
+
+def register(names: str | Iterable[str], **facts: Any) -> None:
+    """Add facts about ops of aten, which are named without their namespace."""
+    for short in names.split() if isinstance(names, str) else names:
+        name = f"aten::{short}"
+        _specs[name] = dataclasses.replace(_specs.get(name, _ORDINARY), **facts)
+
+
+def spec_named(name: str) -> OpSpec:
+    """Return an op's record. An in-place op without one shares that of its plain form."""
+    return _specs.get(name) or _specs.get(name.removesuffix("_"), _ORDINARY)
+
+
+@functools.cache
+def spec_of(op: OpOverload) -> OpSpec:
+    """Return an op's record, with what its tags add."""
+    name, is_pointwise = schema_of(op).name, schema_of(op).is_pointwise
+    spec = spec_named(name)
+    if not name.startswith("aten::"):
+        return OpSpec(computes_nothing=name.startswith(("profiler::", "prim::")))
+    if is_pointwise or spec.is_elementwise:
+        return dataclasses.replace(spec, is_elementwise=True, uses_tf32="never", cuts=elementwise_cuts)
+    return spec
+
+
+@functools.cache
+def backward_of(name: str) -> str | None:
+    """Return the backward op that reads the state which this op saves."""
+    return next((backward for backward, spec in _specs.items() if spec.forward == name), None)
+
+
+# ---- helpers for `cuts` --------------------------------------------------------------------------------------------
+
+
+def rank_of(shapes: Shapes) -> int:
+    return max(map(len, shapes.values()), default=0)
+
+
+def of_full_rank(shapes: Shapes) -> list[Key]:
+    return [key for key, shape in shapes.items() if len(shape) == rank_of(shapes)]
+
+
+def aligned(shapes: Shapes, dim: int, keys: Iterable[Key] | None = None) -> Axis:
+    """Return the axis that broadcasting makes of a negative `dim`, among `keys` or all tensors."""
+    return {key: dim for key in (shapes if keys is None else keys) if len(shapes.get(key, ())) >= -dim}
+
+
+def only_gradients(call: Call, wanted: tuple[int, ...], axes: list[Axis]) -> Cut:
+    """Return a cut that asks a backward op for some of its three gradients."""
+    mask = [is_asked and position in wanted for position, is_asked in enumerate(call["output_mask"])]
+    return Cut(axes, tuple(position for position in range(3) if position not in wanted), {"output_mask": mask})
+
+
+def elementwise_cuts(call: Call, shapes: Shapes) -> list[Cut]:
+    """Cut along every dimension. An op on lists of tensors is as many ops as the lists are long."""
+    if not any(isinstance(key, tuple) for key in shapes):
+        return [Cut([aligned(shapes, -dim) for dim in range(1, rank_of(shapes) + 1)])]
+    groups: dict[Key, list[Key]] = {}
+    for key in shapes:
+        groups.setdefault(key[1] if isinstance(key, tuple) else key, []).append(key)
+    axes = [aligned(shapes, -dim, keys) for keys in groups.values() for dim in range(1, rank_of(shapes) + 1)]
+    return [Cut(axes, dropped=("found_inf",))]  # it speaks of the whole of every tensor

@@ -1,0 +1,94 @@
+"""The reasons to distrust an op, and the events that tell the user of each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+import torch
+
+from devicesafe._catalog.index import Match
+from devicesafe._context import RunContext
+from devicesafe._dispatch.call import Signature
+from devicesafe._errors import DeviceSafeError
+from devicesafe._events import Code
+from devicesafe._ops.remedy_names import REMEDIES
+from devicesafe._repair.remedies import Attempt
+from devicesafe._repair.remedy_search import RemedySearch
+
+
+@dataclasses.dataclass(frozen=True)
+class Notice:
+    """What the user is told about one wrong op. `why` and `advice` are whole sentences."""
+
+    context: RunContext
+    subject: str
+    device: torch.device
+    op: str | None
+    why: str
+    advice: str = ""
+    rule: str | None = None
+
+    @classmethod
+    def for_rule(cls, context: RunContext, match: Match, subject: str, device: torch.device) -> Notice:
+        rule = match.rule
+        advice = rule.advice or (f"See `devicesafe explain {rule.id}`." if rule.builtin else "")
+        return cls(context, subject, device, match.op or None, match.explain(), advice, rule.id)
+
+    def with_advice(self, advice: str) -> Notice:
+        return dataclasses.replace(self, advice=advice)
+
+    def say_repaired(self, remedy: Attempt) -> None:
+        if remedy != "none":
+            action, cost = REMEDIES[remedy]
+            self._emit(Code.OP_REPAIRED, f"Repaired: devicesafe {action}. That costs {cost}.")
+
+    def say_unconfirmed(self) -> None:
+        self._emit(Code.OP_UNCONFIRMED, "It is left as it is, since rerouting needs proof.")
+
+    def say_left(self) -> None:
+        self.say_wrong(Code.OP_WRONG, "It is left as it is; on_fault='repair' would work around it.")
+
+    def say_not_repairable(self, why: object) -> None:
+        self.say_wrong(Code.OP_NOT_REPAIRABLE, f"It could NOT be repaired: {why}.")
+
+    def say_wrong(self, code: Code, outcome: str) -> None:
+        """Say that the op is wrong and stays so. Raise DeviceSafeError under `on_fault="raise"`."""
+        message = self._emit(code, outcome)
+        if self.context.config.on_fault == "raise":
+            raise DeviceSafeError(f"{self.subject}: {message}")
+
+    def _emit(self, code: Code, outcome: str) -> str:
+        message = f"{self.why} {outcome} {self.advice}".strip()
+        self.context.emit(code, self.subject, self.device, message, self.op, self.rule)
+        return message
+
+
+@dataclasses.dataclass
+class ListedFault:
+    """A rule that calls of one op have met. Every call that meets it is repaired."""
+
+    match: Match
+    notice: Notice
+    search: RemedySearch
+
+
+@dataclasses.dataclass
+class FoundFault:
+    """An op that a check found wrong. Only the size classes in which it was shown wrong are repaired."""
+
+    notice: Notice
+    searches: dict[Signature, RemedySearch] = dataclasses.field(default_factory=dict)  # by size class
+    passed: set[Signature] = dataclasses.field(default_factory=set)
+    inconclusive: Counter[Signature] = dataclasses.field(default_factory=Counter)
+
+
+@dataclasses.dataclass
+class UntrustedState:
+    """A backward op whose forward was repaired below autograd, so that the state which it reads may be wrong."""
+
+    notice: Notice
+    search: RemedySearch
+
+
+Suspect = ListedFault | FoundFault | UntrustedState

@@ -1,0 +1,96 @@
+"""The metrics of one stage: those that can be reached from the trainer, and those that are made while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.inventory import Feature
+from devicesafe._compat.torchmetrics import Metric
+from devicesafe._context import RunContext
+from devicesafe._metrics import discovery, wrapping
+from devicesafe._metrics.discovery import FoundMetric
+from devicesafe._metrics.runtime import MetricRuntime, runtime_of
+
+MAX_FAILED_SEARCHES = 64  # for the paths of metrics that are made during a run; one may be made at every step
+
+Roots = Callable[[], Mapping[str, object]]
+
+
+class StageMetrics:
+    """`on_unusual(paths)` is called when some metric is no submodule. `paths` is by id, and stays current."""
+
+    def __init__(self, context: RunContext, roots: Roots, on_unusual: Callable[[dict[int, str]], None]) -> None:
+        self._context, self._roots, self._on_unusual = context, roots, on_unusual
+        self._is_on = context.supports(Feature.METRICS)
+        context.supports(Feature.METRIC_RULES)
+        self._thread = threading.get_ident()
+        self._found: dict[int, FoundMetric] = {}
+        self._created: weakref.WeakValueDictionary[int, Metric] = weakref.WeakValueDictionary()
+        self._paths: dict[int, str] = {}
+        self._failed_searches = 0
+
+    @contextlib.contextmanager
+    def wrapping_new_ones(self) -> Iterator[None]:
+        try:
+            with tm_compat.on_metric_created(self._on_created) if self._is_on else contextlib.nullcontext():
+                yield
+        finally:
+            self._failed_searches = MAX_FAILED_SEARCHES
+
+    def scan(self) -> None:
+        """Wrap every metric that can be reached now."""
+        if not self._is_on:
+            return
+        self._found.clear()
+        self._paths.clear()
+        self._paths.update({key: type(metric).__name__ for key, metric in self._created.items()})
+        for found in list(discovery.find(self._roots())):
+            self._protect(found)
+        if self._created or not all(found.is_submodule for found in self._found.values()):
+            self._on_unusual(self._paths)
+
+    def _protect(self, found: FoundMetric) -> None:
+        self._found[id(found.metric)], self._paths[id(found.metric)] = found, found.path
+        runtime = wrapping.protect(found.metric, found.path, self._context)
+        if runtime is not None:
+            runtime.set_options(auto_move=not found.is_submodule)
+
+    def _on_created(self, metric: Metric) -> None:
+        """Wrap a metric as it is made, since it may be used at once. It gets its path when it is first called."""
+        if threading.get_ident() != self._thread:
+            return
+        wrapping.wrap_unfinished(metric, self._context, functools.partial(_on_first_call, weakref.ref(self)))
+        is_first = not self._created
+        self._created[id(metric)], self._paths[id(metric)] = metric, type(metric).__name__
+        if is_first:
+            self._on_unusual(self._paths)
+
+    def search_for(self, metric: Metric) -> None:
+        """Wrap the metrics that have come within reach, without looking again at those that were."""
+        if self._failed_searches >= MAX_FAILED_SEARCHES:
+            return
+        known = {key for key, found in self._found.items() if isinstance(found.metric, Metric)}
+        for found in list(discovery.find(self._roots(), skip=known)):
+            self._protect(found)
+        if id(metric) not in self._found and known:  # it may be inside one of those
+            self.scan()
+        if id(metric) not in self._found:
+            self._failed_searches += 1
+
+    def wrapped(self) -> list[tuple[Metric, MetricRuntime]]:
+        """List the wrapped metrics that are still alive."""
+        known = {key: found.metric for key, found in self._found.items()} | dict(self._created)
+        pairs = ((each, runtime_of(each)) for each in known.values() if isinstance(each, Metric))
+        return [(metric, runtime) for metric, runtime in pairs if runtime is not None]
+
+
+def _on_first_call(stage: weakref.ref[StageMetrics], metric: Metric) -> None:
+    if (metrics := stage()) is not None:
+        metrics.search_for(metric)
+    if (runtime := runtime_of(metric)) is not None:
+        runtime.inspect(metric)

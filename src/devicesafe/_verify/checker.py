@@ -1,0 +1,225 @@
+"""The one checker of a call. Audits, wrapped metrics and the search for a remedy all ask it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from devicesafe._compat import arithmetic, devices
+from devicesafe._dispatch.call import Call, Kernel
+from devicesafe._dispatch.mode import suspended
+from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._placement import store
+from devicesafe._text import brief
+from devicesafe._verify.lazy_values import LazyValues
+from devicesafe._verify.snapshot import Snapshot
+from devicesafe._verify.verdict import Verdict, unchecked
+
+SMALL_CALL = 1 << 16  # elements
+
+
+@dataclasses.dataclass
+class CheckedCall:
+    """A call that has run. `undo()` puts its arguments back as they were, and returns whether it could."""
+
+    call: Call
+    result: object
+    verdict: Verdict
+    inputs: Call | None = None  # host copies of the arguments as they were, or of a part; None if it was not judged
+    is_whole: bool = True
+    undo: Callable[[], bool] = lambda: False
+
+
+def why_not_checkable(call: Call) -> Verdict | None:
+    """Return the verdict on a call that may not be run again for a reference, or whose result may not be read yet."""
+    if not call.name.startswith("aten::"):
+        return unchecked(Code.OP_UNSUPPORTED, "it is a collective or a custom op, which may not be run twice")
+    if call["non_blocking"] and call.device.type != "cpu":
+        return unchecked(Code.OP_UNSUPPORTED, "it does not wait for its copy to finish")
+    if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return unchecked(Code.OP_UNSUPPORTED, "it is being captured in a CUDA graph")
+    return None
+
+
+def reduced_precision(call: Call, device_type: str) -> arithmetic.Reduced | None:
+    """Return the format that the settings of that kind of device let this call round its float32 inputs to."""
+    uses_tf32 = spec_of(call.op).uses_tf32
+    if uses_tf32 == "never":
+        return None
+    # Without its vendor's library, a convolution is a matmul.
+    return (arithmetic.conv_mode(device_type) if uses_tf32 == "conv" else None) or arithmetic.matmul_mode(device_type)
+
+
+class Checker:
+    """Runs calls, and judges each against float64 on its own inputs. A check that breaks never ends the run.
+
+    `charge` is told the seconds that checks take. With `keep_backups`, larger in-place calls can be undone.
+    `tf32_device` is the kind of device whose TF32 switches hold, if not the op's own. A checker that `follows_step`
+    is shown every op of a step, through `check` or `run_unchecked`, which makes checks cheap on a lazy device.
+    """
+
+    def __init__(
+        self,
+        charge: Callable[[float], None] = lambda seconds: None,
+        *,
+        keep_backups: bool = False,
+        tf32_device: str | None = None,
+        follows_step: bool = False,
+    ) -> None:
+        self._charge, self._keep_backups, self._tf32_device = charge, keep_backups, tf32_device
+        self._lazy_values = LazyValues() if follows_step else None
+
+    def check(self, call: Call, kernel: Kernel = Call.run) -> CheckedCall:
+        """Run the call through `kernel`, whose errors pass, and judge what it did."""
+        if (refusal := why_not_checkable(call)) is not None:
+            return CheckedCall(call, kernel(call), refusal)
+        if self._can_run_alone(call):
+            return self._check_alone(call, kernel)
+        try:
+            with self._own_work():
+                before = _host_copies(call) if _is_small_and_ordinary(call) else Snapshot(call, self._keep_backups)
+        except Exception as error:
+            return CheckedCall(call, kernel(call), _broken(error))
+        result = kernel(call)
+        self._forget(call)
+        if isinstance(before, Call):
+            with contextlib.suppress(Exception), self._own_work():
+                if (verdict := _agreement_with_cpu(call, result, before)) is not None:
+                    return CheckedCall(call, result, verdict, before)
+            before = Snapshot(call, copies=before)
+        verdict = self._judge(before, result, kernel)
+        return CheckedCall(call, result, verdict, before.first_inputs, before.is_whole, _hidden(before.undo))
+
+    def run_unchecked(self, call: Call, *, more_checks_follow: bool) -> object:
+        """Run a call that is due no check."""
+        if not (more_checks_follow and self._can_run_alone(call) and why_not_checkable(call) is None):
+            self._forget(call)
+            return call.run()
+        return self._check_alone(call, Call.run, judge=False).result
+
+    def _judge(self, snapshot: Snapshot, result: object, kernel: Kernel) -> Verdict:
+        call = snapshot.call
+        device_type = self._tf32_device or call.device.type
+        try:
+            with self._own_work():
+                reduced = reduced_precision(call, device_type)
+                verdict = snapshot.judge(result, reduced)
+                if verdict.is_bad and reduced is not None and not call.written and not call.is_random:
+                    # TF32 rounds inside an op too, where terms may cancel. Ask the device again, without it.
+                    with arithmetic.exact_matmul(device_type), arithmetic.exact_conv(device_type), torch.no_grad():
+                        if not Snapshot(call).judge(kernel(call), None).is_bad:
+                            why = f"{verdict.note}; it is right without {reduced.upper()}, so this is precision"
+                            return unchecked(Code.OP_INCONCLUSIVE, why)
+                return verdict
+        except Exception as error:
+            return _broken(error)
+
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            with suspended(hide_ops=True):
+                yield
+        finally:
+            self._charge(time.perf_counter() - started)
+
+    # ---- lazy devices ----------------------------------------------------------------------------------------------
+
+    def _can_run_alone(self, call: Call) -> bool:
+        # A second draw would move the device's random stream.
+        return self._lazy_values is not None and call.device.type in devices.LAZY and not call.is_random
+
+    def _forget(self, call: Call) -> None:
+        if self._lazy_values is not None and call.device.type in devices.LAZY:
+            self._lazy_values.forget(call.written)
+
+    def _check_alone(self, call: Call, kernel: Kernel, judge: bool = True) -> CheckedCall:
+        """Run the call as the step would, and also alone on copies. Judge the second."""
+        assert self._lazy_values is not None
+        snapshot, verdict = None, Verdict("unchecked")
+        try:
+            with self._own_work():
+                backups = [tensor.clone() for tensor in call.written]
+                stand_in = self._lazy_values.stand_in(call)
+                snapshot = Snapshot(stand_in) if judge else None
+                result_alone = kernel(stand_in)
+        except Exception as error:
+            self._forget(call)
+            return CheckedCall(call, kernel(call), _broken(error))
+        result = kernel(call)
+        try:
+            with self._own_work():
+                self._lazy_values.learn(call, result, stand_in, result_alone)
+        except Exception as error:
+            self._forget(call)
+            return CheckedCall(call, result, _broken(error))
+        if snapshot is not None:
+            verdict = self._judge(snapshot, result_alone, kernel)
+
+        def undo() -> bool:
+            self._forget(call)
+            for tensor, backup in zip(call.written, backups, strict=True):
+                store(tensor, backup)
+            return True
+
+        if snapshot is None:
+            return CheckedCall(call, result, verdict)
+        return CheckedCall(call, result, verdict, snapshot.first_inputs, snapshot.is_whole, _hidden(undo))
+
+
+def _is_small_and_ordinary(call: Call) -> bool:
+    """Return whether to ask the CPU's kernel first. It settles most healthy calls in a fraction of float64's time."""
+    spec = spec_of(call.op)
+    if call.device.type == "cpu" or call.device.type in devices.LAZY or call.is_random:
+        return False
+    if spec.reference is not None or spec.reads_opaque_state:
+        return False
+    # A 16-bit kernel may be slow on the CPU.
+    is_quick = all(tensor.dtype not in (torch.float16, torch.bfloat16) for tensor in call.tensors)
+    return is_quick and sum(tensor.numel() for tensor in call.tensors) <= SMALL_CALL
+
+
+def _host_copies(call: Call) -> Call:
+    host = call.map(lambda tensor: tensor.detach().to("cpu", copy=True))
+    return host if call.kwargs.get("device") is None else host.replace(device=torch.device("cpu"))
+
+
+def _agreement_with_cpu(call: Call, result: object, before: Call) -> Verdict | None:
+    """Return "ok" if the CPU's kernel leaves the same finite outputs and arguments, and else None."""
+    outputs = call.outputs(result)
+    if sum(item.numel() for item in outputs if isinstance(item, Tensor)) > SMALL_CALL:
+        return None
+    twin = before.map(Tensor.clone)
+    with arithmetic.exact_cpu(), torch.no_grad():
+        expected = twin.outputs(twin.run())
+    if any(torch.equal(new, old) for new, old in zip(twin.written, before.written, strict=True)):
+        return None  # both may have left out an update
+    pairs = zip([*outputs, *call.tensors], [*expected, *twin.tensors], strict=True)
+    if not all(_agrees(actual, right) for actual, right in pairs):
+        return None
+    return Verdict("ok", is_all_zeros=not any(right.any() for right in expected if isinstance(right, Tensor)))
+
+
+def _agrees(actual: object, expected: object) -> bool:
+    if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+        return type(actual) is type(expected) and actual == expected
+    actual = actual.detach().cpu()
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not (actual.is_floating_point() or actual.is_complex()):
+        return torch.equal(actual, expected)
+    return torch.allclose(actual, expected, rtol=4 * torch.finfo(actual.dtype).eps, atol=0)
+
+
+def _hidden(undo: Callable[[], bool]) -> Callable[[], bool]:
+    return suspended(hide_ops=True)(undo)
+
+
+def _broken(error: Exception) -> Verdict:
+    return unchecked(Code.OP_CHECK_BROKE, f"the check itself failed ({brief(error)})")
