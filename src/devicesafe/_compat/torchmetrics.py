@@ -37,10 +37,13 @@ DEFAULTS_KEY, DEVICE_KEY = "_defaults", "_device"  # in a metric's pickled state
 # The states' values after `reset`, and how each is combined across ranks, by name.
 defaults: Callable[[Metric], dict[str, State]] = operator.attrgetter(DEFAULTS_KEY)
 reductions: Callable[[Metric], dict[str, object]] = operator.attrgetter("_reductions")
-# The device that the metric was last sent to.
-target_device: Callable[[Metric], torch.device] = operator.attrgetter(DEVICE_KEY)
 children: Callable[[torch.nn.Module], dict[str, object]] = operator.attrgetter("_modules")
 buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+def target_device(metric: Metric) -> torch.device:
+    """Return the device that the metric was last sent to."""
+    return metric._device
 
 
 def set_target_device(metric: Metric, device: torch.device) -> None:

@@ -152,7 +152,11 @@ def _move_kept_tensors_to_cpu(made: list[weakref.ref[Tensor]], metric: Metric) -
     """Move, in place, the device tensors that outlived the call outside the metric. Return whether there were any."""
     for member in states.family(metric):  # give the metric aliases, so that it keeps none of those tensors alive
         for name in tm_compat.defaults(member):
-            setattr(member, name, _trees.map_tensors(getattr(member, name), Tensor.detach))
+            state = getattr(member, name)
+            if isinstance(state, list):
+                state[:] = _trees.map_tensors(state, Tensor.detach)
+            else:
+                setattr(member, name, _trees.map_tensors(state, Tensor.detach))
     in_metric = {
         id(tensor) for member in states.family(metric) for tensor in _trees.tensors(list(vars(member).values()))
     }

@@ -31,8 +31,10 @@ def simulate_mps() -> None:
     _build.load()
     names = {name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::") and _has(name, "CPU")}
     names |= set(_kernels.RUN_WHOLE)
-    # torch allows one accelerator in a process, and a CUDA build counts as one even with no GPU.
-    native.install(sorted(name for name in names if not _has(name, "MPS")), not torch.backends.cuda.is_built())
+    has_gpu = torch.cuda.is_available()
+    if torch.backends.cuda.is_built() and not has_gpu:
+        native.hide_cuda()
+    native.install(sorted(name for name in names if not _has(name, "MPS")), not has_gpu)
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for name, kernel in _kernels.KERNELS.items():
@@ -91,10 +93,16 @@ def _patch_torch() -> None:
     _C._mps_get_default_generator = lambda: generator
     _C._mps_deviceSynchronize = _C._mps_emptyCache = lambda: None
     _C._mps_currentAllocatedMemory = _C._mps_driverAllocatedMemory = lambda: 0
-    for question in vars(torch.backends.mps).values():
+    _forget_cached_answers()
+    module.UntypedStorage.mps = _storage_to_mps
+
+
+def _forget_cached_answers() -> None:
+    questions = list(vars(torch.backends.mps).values())
+    questions.append(getattr(sys.modules.get("transformers.utils.import_utils"), "is_torch_mps_available", None))
+    for question in questions:
         if hasattr(question, "cache_info"):
             question.cache_clear()
-    module.UntypedStorage.mps = _storage_to_mps
 
 
 def _patch_lightning() -> None:

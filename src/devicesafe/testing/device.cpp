@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -294,6 +295,10 @@ torch::CppFunction kernel() { return torch::CppFunction::makeFromBoxedFunction<&
 
 // ---- control surface, as torch.ops.devicesafe_sim.* -------------------------------
 
+// torch allows one accelerator in a process, and a CUDA build counts as one even with no GPU. The stub that a CPU
+// build has goes over its hooks.
+void hide_cuda() { new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface(); }
+
 void install(std::vector<std::string> ops, bool accelerator) {
   claim_accelerator = accelerator;
   c10::SetAllocator(kDevice.type(), &allocator);
@@ -323,6 +328,7 @@ bool flush(bool on) { return flushing.exchange(on); }
 }  // namespace
 
 TORCH_LIBRARY(devicesafe_sim, m) {
+  m.def("hide_cuda", &hide_cuda);
   m.def("install", &install);
   m.def("counts", &read_counts);
   m.def("new_generator", &new_generator);
