@@ -36,12 +36,12 @@ def _words(length: int = 24) -> Tensor:
     return torch.randint(3, WORDS, (4, length))
 
 
-def _images(model: Any, config: Any) -> Built:
+def images(model: Any, config: Any) -> Built:
     config.num_labels = 10
     return model(config), {"pixel_values": torch.randn(8, 3, 32, 32), "labels": torch.randint(10, (8,))}
 
 
-def _text(model: Any, config: Any) -> Built:
+def text(model: Any, config: Any) -> Built:
     mask = (torch.arange(24) < torch.tensor([24, 20, 16, 9])[:, None]).long()
     return model(config), {"input_ids": _words(), "attention_mask": mask, "labels": _words()}
 
@@ -66,19 +66,19 @@ _GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 1, "eos_token_
 
 BUILDERS: dict[str, Callable[[], Built]] = {
     "MLP": _mlp,
-    "ResNet": lambda: _images(
+    "ResNet": lambda: images(
         hf.ResNetForImageClassification,
         hf.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 128], depths=[2, 2, 2]),
     ),
-    "MobileNetV2": lambda: _images(hf.MobileNetV2ForImageClassification, hf.MobileNetV2Config(depth_multiplier=0.25)),
-    "ConvNeXt": lambda: _images(
+    "MobileNetV2": lambda: images(hf.MobileNetV2ForImageClassification, hf.MobileNetV2Config(depth_multiplier=0.25)),
+    "ConvNeXt": lambda: images(
         hf.ConvNextForImageClassification, hf.ConvNextConfig(hidden_sizes=[16, 32, 48, 64], depths=[1, 1, 2, 1])
     ),
-    "ViT": lambda: _images(hf.ViTForImageClassification, hf.ViTConfig(image_size=32, patch_size=8, **_BLOCKS)),
-    "BERT": lambda: _text(hf.BertForMaskedLM, hf.BertConfig(vocab_size=WORDS, **_BLOCKS)),
-    "GPT-2": lambda: _text(hf.GPT2LMHeadModel, hf.GPT2Config(vocab_size=WORDS, **_GPT2)),
-    "Llama": lambda: _text(hf.LlamaForCausalLM, hf.LlamaConfig(vocab_size=WORDS, num_key_value_heads=2, **_BLOCKS)),
-    "T5": lambda: _text(hf.T5ForConditionalGeneration, hf.T5Config(vocab_size=WORDS, **_T5)),
+    "ViT": lambda: images(hf.ViTForImageClassification, hf.ViTConfig(image_size=32, patch_size=8, **_BLOCKS)),
+    "BERT": lambda: text(hf.BertForMaskedLM, hf.BertConfig(vocab_size=WORDS, **_BLOCKS)),
+    "GPT-2": lambda: text(hf.GPT2LMHeadModel, hf.GPT2Config(vocab_size=WORDS, **_GPT2)),
+    "Llama": lambda: text(hf.LlamaForCausalLM, hf.LlamaConfig(vocab_size=WORDS, num_key_value_heads=2, **_BLOCKS)),
+    "T5": lambda: text(hf.T5ForConditionalGeneration, hf.T5Config(vocab_size=WORDS, **_T5)),
     "Whisper": _whisper,
     "LSTM": lambda: (Classifier(Recurrent(nn.LSTM)), {"x": _words(), "labels": _words()}),
     "GRU": lambda: (Classifier(Recurrent(nn.GRU)), {"x": _words(8), "labels": _words(8)}),
