@@ -34,6 +34,8 @@ class Code(enum.Enum):
     OP_WRONG_IN_COMPILED_CODE = "fault", "op-wrong-in-compiled-code"
     OP_UNCONFIRMED = "fault", "op-unconfirmed"
     OP_DOUBTFUL = "fault", "op-doubtful"
+    CPU_OP_WRONG = "fault", "cpu-op-wrong"
+    GRAPH_WRONG = "fault", "graph-wrong"
     METRIC_OP_WRONG = "fault", "metric-op-wrong"
 
     FLOAT64_NARROWED = "precision", "float64-narrowed"
@@ -46,12 +48,15 @@ class Code(enum.Enum):
     SUM_STALLED = "precision", "sum-stalled"
 
     OP_REPAIRED = "repair", "op-repaired"
+    GRAPH_RUNS_EAGERLY = "repair", "graph-runs-eagerly"
     METRIC_ON_CPU = "fallback", "metric-on-cpu"
 
     OP_TOO_LARGE = "unchecked", "op-too-large"
     OP_UNSUPPORTED = "unchecked", "op-unsupported"
     OP_NO_REFERENCE = "unchecked", "op-no-reference"
     OP_INCONCLUSIVE = "unchecked", "op-inconclusive"
+    OP_PARTLY_CHECKED = "unchecked", "op-partly-checked"
+    GRAPH_NOT_CHECKED = "unchecked", "graph-not-checked"
     OP_CHECK_BROKE = "unchecked", "op-check-broke"
     COMPILED_CODE = "unchecked", "compiled-code"
     COMPILED_METRIC = "unchecked", "compiled-metric"
