@@ -13,6 +13,7 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import warnings
 
 import torch
@@ -23,7 +24,7 @@ from tests import devices
 from tests.twins import expected
 
 SOURCES = ("operator", "module", "optimizer", "architecture")
-COMPILED_SHARE = 0.1  # of the compiled cases of operators and modules, which take ten times as long and add little
+COMPILED_SHARE = 0.1  # in a part of the suite, of compiled cases but architectures: they take ten times as long
 
 
 def cases(source, device):
@@ -40,8 +41,10 @@ def is_chosen(case, args):
     if args.only:
         return re.search(args.only, str(case)) is not None
     share = args.share
-    if case.setting.backend is not None and case.source != "architecture":
+    if case.setting.backend is not None and case.source != "architecture" and share < 1:
         share *= COMPILED_SHARE
+    if case.source == "optimizer":  # there are few of them
+        share *= 10
     return random.Random(f"{args.seed} {case}").random() < share and not expected.cannot_run(case)
 
 
@@ -54,7 +57,7 @@ def differences(case, stock, ours, counts):
         elif theirs == mine:
             counts["samples equal"] += number < len(stock) - 1  # the last is the random streams
         elif expected.rounds_differently(case) and all(a.is_close(b) for a, b in zip(mine, theirs, strict=True)):
-            counts["samples whose gradient rounds differently"] += 1
+            counts["samples that torch rounds differently under any mode"] += 1
         elif case.outcome([])[number] != theirs:
             counts["samples that differ between two stock runs"] += 1
         else:
@@ -112,7 +115,9 @@ def all_devices():
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.twins", description=__doc__)
-    parser.add_argument("devices", nargs="*", metavar="DEVICE", help="cpu, cpu-audited, simulated-mps, xla, lazy, cuda or mps")
+    parser.add_argument(
+        "devices", nargs="*", metavar="DEVICE", help="cpu, cpu-audited, simulated-mps, xla, lazy, cuda or mps"
+    )
     parser.add_argument("--source", action="append", choices=SOURCES)
     parser.add_argument("--share", type=float, default=1.0, help="of the cases, from 0 to 1")
     parser.add_argument("--seed", type=int, default=0, help="for the choice of that share")
@@ -123,9 +128,11 @@ def main():
     if args.here:
         return run_here(args.here, args)
     statuses = []
-    for name in args.devices or all_devices():
-        env = os.environ | devices.XLA_ENV if name == "xla" else None
-        statuses.append(subprocess.call([sys.executable, "-m", "tests.twins", *sys.argv[1:], "--here", name], env=env))
+    with tempfile.TemporaryDirectory() as cache:  # for the reproducers of real faults
+        for name in args.devices or all_devices():
+            env = {"DEVICESAFE_CACHE_DIR": cache, **os.environ, **(devices.XLA_ENV if name == "xla" else {})}
+            command = [sys.executable, "-m", "tests.twins", *sys.argv[1:], "--here", name]
+            statuses.append(subprocess.call(command, env=env))
     return 1 if any(statuses) else 0
 
 

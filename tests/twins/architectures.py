@@ -38,7 +38,9 @@ def vision(name, **options):
 
 BUILDERS = {
     **models.BUILDERS,
-    "DistilBERT": lambda: models.text(hf.DistilBertForMaskedLM, hf.DistilBertConfig(vocab_size=200, dim=48, n_layers=2, hidden_dim=64)),
+    "DistilBERT": lambda: models.text(
+        hf.DistilBertForMaskedLM, hf.DistilBertConfig(vocab_size=200, dim=48, n_layers=2, hidden_dim=64)
+    ),
     "Mixtral": lambda: models.text(hf.MixtralForCausalLM, hf.MixtralConfig(**SMALL, **HEADS, num_local_experts=4)),
     "Mamba": lambda: models.text(hf.MambaForCausalLM, hf.MambaConfig(**SMALL, state_size=4)),
     "Swin": lambda: models.images(
@@ -49,7 +51,14 @@ BUILDERS = {
     "SegFormer": segmentation,
 }
 if importlib.util.find_spec("torchvision"):
-    for name in ("resnet18", "mobilenet_v3_small", "efficientnet_b0", "shufflenet_v2_x0_5", "squeezenet1_1", "regnet_y_400mf"):
+    for name in (
+        "resnet18",
+        "mobilenet_v3_small",
+        "efficientnet_b0",
+        "shufflenet_v2_x0_5",
+        "squeezenet1_1",
+        "regnet_y_400mf",
+    ):
         BUILDERS[f"torchvision.{name}"] = functools.partial(vision, name)
 
 
@@ -96,4 +105,6 @@ def architectures(device):
         if name in ("MLP", "GPT-2") and device.type in ("cpu", "cuda"):
             backends.append("inductor")
         for backend in backends:
-            yield Case("architecture", name, Setting(device, grad_mode, precision, backend), functools.partial(run, build))
+            yield Case(
+                "architecture", name, Setting(device, grad_mode, precision, backend), functools.partial(run, build)
+            )

@@ -37,7 +37,11 @@ class Setting:
         return self.grad_mode == "training"
 
     def autocast(self):
-        return torch.autocast(self.device.type, torch.bfloat16) if self.precision == "autocast" else contextlib.nullcontext()
+        return (
+            torch.autocast(self.device.type, torch.bfloat16)
+            if self.precision == "autocast"
+            else contextlib.nullcontext()
+        )
 
     def compiled(self, function):
         return function if self.backend is None else torch.compile(function, backend=self.backend)
@@ -64,7 +68,10 @@ class Case:
         seed(self.setting.device)
         results = self.run(self.setting, callbacks)
         draws = [torch.rand(2), torch.rand(2, device=self.setting.device)]
-        return [each if isinstance(each, Exception) else list(map(Frozen, tree_flatten(each)[0])) for each in (*results, draws)]
+        return [
+            each if isinstance(each, Exception) else list(map(Frozen, tree_flatten(each)[0]))
+            for each in (*results, draws)
+        ]
 
 
 def seed(device):
@@ -79,8 +86,13 @@ class Frozen:
     def __init__(self, value):
         self.layout, self.values = repr(value), None
         if isinstance(value, torch.Tensor):
-            parts = value.unbind() if value.is_nested else [value if value.layout == torch.strided else value.to_dense()]
-            self.layout = [(part.dtype, part.device.type, tuple(part.shape), part.stride()) for part in parts], value.requires_grad
+            parts = (
+                value.unbind() if value.is_nested else [value if value.layout == torch.strided else value.to_dense()]
+            )
+            self.layout = (
+                [(part.dtype, part.device.type, tuple(part.shape), part.numel() and part.stride()) for part in parts],
+                value.requires_grad,
+            )
             flat = [part.detach().cpu().resolve_conj().resolve_neg().reshape(-1) for part in parts]
             self.values = torch.cat(flat)
 
@@ -90,7 +102,11 @@ class Frozen:
         return torch.equal(self.values.view(torch.uint8), other.values.view(torch.uint8))
 
     def is_close(self, other):
-        if self.layout != other.layout or self.values is None or not (self.values.is_floating_point() or self.values.is_complex()):
+        if (
+            self.layout != other.layout
+            or self.values is None
+            or not (self.values.is_floating_point() or self.values.is_complex())
+        ):
             return self == other
         eps = torch.finfo(self.values.dtype).eps
         ours, theirs = (each.values.to(torch.complex128).nan_to_num(0, 0, 0) for each in (self, other))

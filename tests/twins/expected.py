@@ -1,19 +1,29 @@
 """What the twins may differ in."""
 
-# Under any dispatch mode, torch takes the derivatives of these by another formula.
-OTHER_FORMULA = set()
-# (device, op): each was confirmed without devicesafe.
-REAL_FAULTS = set()
+# Outside inference mode, torch computes these by another formula under any dispatch mode. They must still be close.
+OTHER_GRADIENT = {"prod", "masked.prod"}
+OTHER_VALUES = {
+    *("matmul", "__rmatmul__"),  # of a batch of one and a longer batch
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.eigvals"),
+    *("linalg.cond", "linalg.matrix_norm", "linalg.norm", "norm.nuc"),  # which call `svdvals`
+}
+# (op, precision): the CPU's own kernel, which simulated mps runs too. `test_twins.py` confirms each without devicesafe.
+REAL_FAULTS = {("aten::linalg_matrix_exp", "fp16"), ("aten::linalg_matrix_exp", "bf16")}
+REAL_FAULTS_OF_XLA = set()
 # Stock ends the process on these.
 STOCK_ABORTS = {}
 
 
 def rounds_differently(case):
-    return case.name in OTHER_FORMULA and case.setting.is_training
+    if case.name in OTHER_GRADIENT:
+        return case.setting.is_training
+    return case.name in OTHER_VALUES and case.setting.grad_mode != "inference"
 
 
 def is_real_fault(case, event):
-    return (case.setting.device.type, event.op) in REAL_FAULTS
+    if case.setting.device.type == "xla":
+        return event.op in REAL_FAULTS_OF_XLA
+    return (event.op, case.setting.precision) in REAL_FAULTS
 
 
 def cannot_run(case):

@@ -53,7 +53,9 @@ def run_op(info, setting, callbacks):
     works = []
     for sample in some(info.sample_inputs("cpu", setting.dtype, requires_grad=needs_grad), setting):
         tensors = tensors_of((sample.input, sample.args, sample.kwargs))
-        if all(t.numel() <= MAX_ELEMENTS and (setting.device.type != "mps" or t.dtype != torch.float64) for t in tensors):
+        if all(
+            t.numel() <= MAX_ELEMENTS and (setting.device.type != "mps" or t.dtype != torch.float64) for t in tensors
+        ):
             args, kwargs = on_device(((sample.input, *sample.args), sample.kwargs), setting)
             works.append(functools.partial(call, info.op, args, kwargs, setting))
     return in_a_step(setting, callbacks, works)
@@ -104,7 +106,9 @@ def run_optimizer(info, setting, callbacks):
     works = []
     for sample in some(info.optim_inputs_func(device="cpu"), setting):
         for implementation in ({}, *({name: True} for name in info.supported_impls if name in ("foreach", "fused"))):
-            weights = [torch.randn(shape).to(setting.dtype).to(setting.device).requires_grad_() for shape in ((5, 7), (3, 3))]
+            weights = [
+                torch.randn(shape).to(setting.dtype).to(setting.device).requires_grad_() for shape in ((5, 7), (3, 3))
+            ]
             works.append(functools.partial(optimise, info, sample.kwargs | implementation, setting, weights))
     return in_a_step(setting, callbacks, works)
 

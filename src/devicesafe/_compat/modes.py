@@ -142,6 +142,17 @@ def _autocast_key_to_keep(op: OpOverload, device_type: str) -> object:
 
 # ---- what does not work under a mode -------------------------------------------------------------------------------
 
+# They also compute vectors, by another algorithm, whenever a mode is active.
+_VALUES_ALONE = ("aten::linalg_svdvals", "aten::linalg_eigvalsh", "aten::linalg_eigvals")
+
+
+def takes_another_path_under_a_mode(name: str, tensors: list[torch.Tensor]) -> bool:
+    """Return whether a composite asks if a mode is active, and then rounds differently."""
+    if name == "aten::matmul":  # a batch of one is folded, and not broadcast
+        first, second = tensors[:2]
+        return first.dim() == second.dim() == 3 and len(first) != len(second)
+    return name in _VALUES_ALONE
+
 
 @contextlib.contextmanager
 def subclasses_allowed() -> Iterator[None]:

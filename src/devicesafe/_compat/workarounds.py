@@ -79,13 +79,14 @@ def _mps_replay_patches(on_replay: Callable[[Tensor], None], on_restore: Callabl
         on_restore()
         set_state(new_state)
 
+    # Dynamo leaves torch's own versions of these alone, and would compile ours when a compiled function calls them.
     with contextlib.ExitStack() as stack:
         for owner, name, value in (
             (torch.mps, "_initialized", True),
             (torch.mps, "device", getattr(torch.mps, "device", contextlib.nullcontext)),
-            (torch.mps, "get_rng_state", lambda device="mps": get_state()),
-            (torch.mps, "set_rng_state", restore),
-            (torch.utils.checkpoint, "set_device_states", replay),
+            (torch.mps, "get_rng_state", torch.compiler.disable(lambda device="mps": get_state())),
+            (torch.mps, "set_rng_state", torch.compiler.disable(restore)),
+            (torch.utils.checkpoint, "set_device_states", torch.compiler.disable(replay)),
         ):
             stack.enter_context(_patches.replaced(owner, name, value))
         yield

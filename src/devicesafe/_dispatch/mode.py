@@ -115,7 +115,8 @@ class OpMode(modes.TorchDispatchMode):
                 self.note_skipped(call.name, _UNUSUAL_TENSORS)
             return call.run()
         if dispatcher.is_composite(call.op, call.device.type) and not self.wants_whole(call):
-            return self._watch_parts(call)
+            if not modes.takes_another_path_under_a_mode(call.name, call.tensors):
+                return self._watch_parts(call)
         if call.schema.is_view:
             return call.run()
         if not all(map(modes.has_data, call.tensors)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from devicesafe._compat import arithmetic, devices
-from devicesafe._dispatch.call import Call, Kernel
+from devicesafe._dispatch.call import Call, Kernel, tensors_in
 from devicesafe._dispatch.mode import suspended
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
@@ -88,6 +88,8 @@ class Checker:
             return CheckedCall(call, kernel(call), _broken(error))
         result = kernel(call)
         self._forget(call)
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors_in(result)):
+            return CheckedCall(call, result, unchecked(Code.OP_UNSUPPORTED, "its result is sparse or nested"))
         if isinstance(before, Call):
             with contextlib.suppress(Exception), self._own_work():
                 if (verdict := _agreement_with_cpu(call, result, before)) is not None:
