@@ -1,13 +1,11 @@
-"""The simulated device cannot be removed from a process, so `tests/simulated` runs only under `pytest --simulated`.
-
-A plain `pytest` starts that run as one of its tests (`test_simulated.py`).
+"""A device cannot be removed from a process. So `tests/simulated` runs only under `pytest --simulated`, and
+`tests/back_ends` only under `pytest --device NAME`. A plain `pytest` starts those runs from `test_devices.py`.
 """
 
 import importlib.util
 import logging
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,16 +13,18 @@ import torch
 import devicesafe
 from tests.leaks import leaks
 
-SIMULATED = Path(__file__).parent / "simulated"
+FOLDERS = {"simulated": "--simulated", "back_ends": "--device"}
 STACKS = {
     "new": ("lightning", "pytorch_lightning", "transformers", "hydra", "jsonargparse", "tensorboard"),
     "composer": ("lightning", "composer", "transformers", "torchvision"),
+    "latest": ("lightning", "transformers", "torchvision"),
     "old": ("lightning", "composer", "transformers", "torchvision"),
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run the tests that use simulated mps, and no others")
+    parser.addoption("--device", choices=("xla", "lazy", "toy"), help="run the tests of any back end on this one")
     parser.addoption("--stack", choices=STACKS, help="fail, not skip, if a package of this stack is missing")
 
 
@@ -40,12 +40,14 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path.is_file() and collection_path.name.startswith("test_"):
-        return (SIMULATED in collection_path.parents) != config.getoption("--simulated") or None
+        wanted = next((name for name, option in FOLDERS.items() if config.getoption(option)), "tests")
+        return collection_path.parent.name != wanted or None
     return None
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--stack") in ("composer", "old"):
+    stack = config.getoption("--stack")
+    if stack in ("composer", "old", "latest"):
         items[:] = [item for item in items if not item.get_closest_marker("once")]
 
 
@@ -65,6 +67,12 @@ def clean_slate(tmp_path, monkeypatch, cache_home):
     yield
     assert torch.get_default_dtype() == torch.float32
     assert leaks() == []
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The back end that `--device` names."""
+    return importlib.import_module("tests.devices").start(request.config.getoption("--device"))
 
 
 @pytest.fixture

@@ -28,6 +28,8 @@ def start(name):
         return torch.device("mps", 0)
     if name == "xla":
         importlib.import_module("torch_xla")
+    if name == "toy":
+        importlib.import_module("tests.private_use")
     if name == "lazy":
         importlib.import_module("torch._lazy.ts_backend").init()
     return torch.empty(0, device=name).device

@@ -6,7 +6,7 @@ differs, or has a `fault` or `repair` event that is no real fault listed in `exp
 
 import argparse
 import collections
-import faulthandler
+import json
 import logging
 import os
 import random
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -45,7 +46,7 @@ def is_chosen(case, args):
         share *= COMPILED_SHARE
     if case.source == "optimizer":  # there are few of them
         share *= 10
-    return random.Random(f"{args.seed} {case}").random() < share and not expected.cannot_run(case)
+    return random.Random(f"{args.seed} {case}").random() < share
 
 
 def differences(case, stock, ours, counts):
@@ -66,12 +67,14 @@ def differences(case, stock, ours, counts):
             yield f"sample {number} of {len(stock) - 1} differs in result {first}: {layouts:.300}"
 
 
-def problems(case, options, counts):
+def problems(case, options, counts, journal):
+    journal.write(case, running="stock")
     try:
         stock = case.outcome([])
     except Exception:
         counts["cases that cannot be built here"] += 1
         return []
+    journal.write(case, running="devicesafe")
     devicesafe.events(clear=True)
     ours = case.outcome([DeviceSafe(**options)])
     events = [event for event in devicesafe.events() if event.kind in ("fault", "repair", "fallback")]
@@ -83,25 +86,60 @@ def problems(case, options, counts):
     return [*differences(case, stock, ours, counts), *map(str, events + broken)]
 
 
+class Journal:
+    """How far each case got. Some of torch's kernels end the process, and the next one goes on from there."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.touch()
+
+    def write(self, case, **facts):
+        with self.path.open("a") as file:
+            print(json.dumps({"case": str(case), "source": case.source, **facts}), file=file)
+
+    def read(self):
+        return {entry["case"]: entry for entry in map(json.loads, self.path.read_text().splitlines())}
+
+
 def run_here(name, args):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     logging.getLogger("devicesafe").setLevel(logging.ERROR)
-    faulthandler.enable()
     device = devices.start(name.removesuffix("-audited"))
     options = {"audit": "always"} if name.endswith("-audited") else {}
-    failures = 0
+    journal = Journal(args.journal)
+    begun = journal.read()
     for source in args.source or SOURCES:
-        counts = collections.Counter()
         for case in cases(source, device):
-            if is_chosen(case, args):
-                if args.verbose:
-                    print(case, file=sys.stderr, flush=True)
-                for problem in problems(case, options, counts)[:3]:
-                    failures += 1
+            if is_chosen(case, args) and str(case) not in begun:
+                counts = collections.Counter()
+                for problem in problems(case, options, counts, journal)[:3]:
+                    counts["FAILURES"] += 1
                     print(f"FAILED on {name}: {case}: {problem}", flush=True)
-        print(f"{name}, {source}s: {', '.join(f'{n:,} {what}' for what, n in sorted(counts.items()))}", flush=True)
-    return 1 if failures else 0
+                journal.write(case, counts=counts)
+
+
+def run_in_children(name, args, folder):
+    """Run one device's cases, print their counts, and return whether all passed."""
+    journal = Journal(Path(folder, f"{name}.jsonl"))
+    env = {"DEVICESAFE_CACHE_DIR": folder, **os.environ, **(devices.XLA_ENV if name == "xla" else {})}
+    command = [sys.executable, "-m", "tests.twins", *sys.argv[1:], "--here", name, "--journal", journal.path]
+    while True:
+        begun = len(journal.read())
+        done = subprocess.run(command, env=env, stderr=subprocess.PIPE, text=True, errors="replace")
+        if done.returncode == 0:
+            break
+        if done.returncode > 0 or len(journal.read()) == begun:  # it was no kernel that ended it
+            sys.exit(done.stderr)
+    counts = collections.defaultdict(collections.Counter)
+    for case, entry in journal.read().items():
+        if entry.get("running") == "devicesafe":
+            print(f"FAILED on {name}: {case}: it ends the process")
+        ending = "cases on which stock ends the process" if entry.get("running") == "stock" else "FAILURES"
+        counts[entry["source"]].update(entry.get("counts", {ending: 1}))
+    for source, counted in counts.items():
+        print(f"{name}, {source}s: {', '.join(f'{n:,} {what}' for what, n in sorted(counted.items()))}", flush=True)
+    return bool(counts) and not any(counted["FAILURES"] for counted in counts.values())
 
 
 def all_devices():
@@ -122,18 +160,14 @@ def main():
     parser.add_argument("--share", type=float, default=1.0, help="of the cases, from 0 to 1")
     parser.add_argument("--seed", type=int, default=0, help="for the choice of that share")
     parser.add_argument("--only", metavar="REGEX", help="run just the cases whose names match")
-    parser.add_argument("--verbose", action="store_true", help="name each case before it runs")
     parser.add_argument("--here", help=argparse.SUPPRESS)
+    parser.add_argument("--journal", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
         return run_here(args.here, args)
-    statuses = []
-    with tempfile.TemporaryDirectory() as cache:  # for the reproducers of real faults
-        for name in args.devices or all_devices():
-            env = {"DEVICESAFE_CACHE_DIR": cache, **os.environ, **(devices.XLA_ENV if name == "xla" else {})}
-            command = [sys.executable, "-m", "tests.twins", *sys.argv[1:], "--here", name]
-            statuses.append(subprocess.call(command, env=env))
-    return 1 if any(statuses) else 0
+    with tempfile.TemporaryDirectory() as folder:
+        passed = [run_in_children(name, args, folder) for name in args.devices or all_devices()]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -9,9 +9,7 @@ OTHER_VALUES = {
 }
 # (op, precision): the CPU's own kernel, which simulated mps runs too. `test_twins.py` confirms each without devicesafe.
 REAL_FAULTS = {("aten::linalg_matrix_exp", "fp16"), ("aten::linalg_matrix_exp", "bf16")}
-REAL_FAULTS_OF_XLA = set()
-# Stock ends the process on these.
-STOCK_ABORTS = {}
+REAL_FAULTS_OF_XLA = {"aten::elu_backward", "aten::diagonal_copy", "aten::diagonal_backward"}
 
 
 def rounds_differently(case):
@@ -24,7 +22,3 @@ def is_real_fault(case, event):
     if case.setting.device.type == "xla":
         return event.op in REAL_FAULTS_OF_XLA
     return (event.op, case.setting.precision) in REAL_FAULTS
-
-
-def cannot_run(case):
-    return case.name in STOCK_ABORTS.get(case.setting.device.type, ())

@@ -33,7 +33,8 @@ _WAITING_PACKAGES = frozenset(
     {"threading", "queue", "selectors", "socket", "ssl", "subprocess", "multiprocessing", "concurrent", "asyncio"}
 )
 _CALLS_ITS_TARGET = ("run", "worker", "mapstar", "starmapstar")  # which may be a torch function, with no frame
-_NOTEBOOK_PACKAGES = frozenset({"ipykernel", "IPython", "zmq", "execnet"})
+# These run no op in their own threads: a notebook's, pytest-xdist's, and those that talk to Inductor's workers.
+_OPLESS_MODULES = ("ipykernel.", "IPython.", "zmq.", "execnet.", "torch._inductor.compile_worker.")
 
 Args = tuple[object, ...]
 Kwargs = dict[str, Any]
@@ -100,10 +101,10 @@ class Interception:
 
 
 def _is_outside_torch(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    if package in _WAITING_PACKAGES:
+    module = frame.f_globals.get("__name__", "")
+    if module.partition(".")[0] in _WAITING_PACKAGES:
         return frame.f_code.co_name not in _CALLS_ITS_TARGET
-    return package in _NOTEBOOK_PACKAGES
+    return module.startswith(_OPLESS_MODULES)
 
 
 def _positions_that_refuse_numbers(op: OpOverload) -> list[int]:

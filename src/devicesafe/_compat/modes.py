@@ -83,8 +83,14 @@ def has_data(tensor: torch.Tensor) -> bool:
 @contextlib.contextmanager
 def all_hidden() -> Iterator[None]:
     """Hide the ops of the block from every dispatch mode and function mode, the user's included."""
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
-        yield
+    # A back end's Python fallback fails an assertion of torch's under any mode that is on the stack, even a hidden one.
+    stack = dispatch_modes()
+    set_dispatch_modes([])
+    try:
+        with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+            yield
+    finally:
+        set_dispatch_modes(stack)
 
 
 def no_torch_function() -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from devicesafe._events import Code
 from devicesafe._ops import spec_of
 from devicesafe._placement import store
 from devicesafe._text import brief
-from devicesafe._verify.lazy_values import LazyValues
+from devicesafe._verify.lazy_values import LazyValues, asked_for
 from devicesafe._verify.snapshot import Snapshot
 from devicesafe._verify.verdict import Verdict, unchecked
 
@@ -150,7 +150,7 @@ class Checker:
                 backups = [tensor.clone() for tensor in call.written]
                 stand_in = self._lazy_values.stand_in(call)
                 snapshot = Snapshot(stand_in) if judge else None
-                result_alone = kernel(stand_in)
+                result_alone = asked_for(call, kernel(stand_in))
         except Exception as error:
             self._forget(call)
             return CheckedCall(call, kernel(call), _broken(error))

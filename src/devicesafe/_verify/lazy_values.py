@@ -15,6 +15,13 @@ from devicesafe._placement import host_copy
 MAX_KEPT_BYTES = 256 << 20
 
 
+def asked_for(call: Call, returned: object) -> object:
+    """Return a backward op's results with None for those not asked for. On a lazy device they cannot be read."""
+    if call["output_mask"] is None or not isinstance(returned, tuple):
+        return returned
+    return tuple(item if is_asked else None for item, is_asked in zip(returned, call["output_mask"], strict=True))
+
+
 class LazyValues:
     """The values of the lazy tensors that are alive, as far as they are known."""
 
@@ -28,7 +35,7 @@ class LazyValues:
 
     def learn(self, call: Call, returned: object, stand_in: Call, returned_alone: object) -> None:
         """Take the values of a call's outputs from those of its stand-in."""
-        real, alone = tensors_in(call.outputs(returned)), tensors_in(stand_in.outputs(returned_alone))
+        real, alone = tensors_in(call.outputs(asked_for(call, returned))), tensors_in(stand_in.outputs(returned_alone))
         for tensor, twin in zip(real, alone, strict=True):
             if not tensor.is_cpu:
                 self._keep(tensor, twin.cpu())

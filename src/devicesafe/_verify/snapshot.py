@@ -111,6 +111,8 @@ def _is_same(now: Tensor, before: Tensor) -> bool:
 
 def _overwritten_argument(call: Call, before: Call, part: slices.Part) -> str | None:
     """Return the name of an argument that the op changed and should not have."""
+    if call.device.type in devices.LAZY:
+        return None  # a kernel there may reuse an argument that the functionalised graph has no further use for
     if call.written and call.device.type not in devices.WITH_STORAGE:
         return None  # there is no telling which arguments share memory with the written ones
     written = set(map(devices.address, call.written))
