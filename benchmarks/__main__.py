@@ -15,6 +15,7 @@ PARTS = {
     "transfers": "simulated",
     "growth": "simulated",
     "steps": "training",
+    "small_steps": "training",
     "long_run": "training",
 }
 

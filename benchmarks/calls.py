@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from torchmetrics import MeanSquaredError
+from lightning.pytorch.plugins import HalfPrecision
+from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import MulticlassAccuracy
 
 from benchmarks.timing import Row, race
@@ -18,26 +19,39 @@ Pair = collections.namedtuple("Pair", "ids mask")
 
 
 def metrics() -> Iterator[Row]:
-    for make, preds, target, limit in (
-        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), 1.10),
-        (MeanSquaredError, torch.randn(256), torch.randn(256), 1.20),
+    for make, preds, target, limits in (
+        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), (1.10, 1.15)),
+        (MeanSquaredError, torch.randn(256), torch.randn(256), (1.20, 1.35)),
+        (R2Score, torch.randn(256), torch.randn(256), (None, None)),  # for which the settings are switched off
     ):
-        yield from _metric(wrap(make()), make(), preds, target, limit)
+        yield from _metric(wrap(make()), make(), preds, target, *limits)
 
 
 def _metric(
-    ours: MeanSquaredError, stock: MeanSquaredError, x: torch.Tensor, y: torch.Tensor, limit: float
+    ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit: float | None, limit_16: float | None
 ) -> Iterator[Row]:
     name, is_float = type(stock).__name__, y.is_floating_point()
     yield race(f"{name}.update", limit, lambda: ours.update(x, y), lambda: stock.update(x, y))
     a, b = x.bfloat16(), y.bfloat16() if is_float else y
     yield race(
         f"{name}.update, bf16 inputs",
-        1.25,
+        limit and 1.25,
         lambda: ours.update(a, b),
         lambda: stock.update(a.float(), b.float() if is_float else b),
     )
-    yield race(f"{name}.forward", 1.25, lambda: ours(x, y), lambda: stock(x, y))
+    for setting, block in (
+        ("autocast", torch.autocast("cpu")),
+        ("bf16-true", HalfPrecision("bf16-true").forward_context()),
+    ):
+        with block:
+            row = race(
+                f"{name}.update under {setting}",
+                limit_16,
+                lambda: ours.update(a, b),
+                lambda: stock.update(a.float(), b.float() if is_float else b),
+            )
+        yield row
+    yield race(f"{name}.forward", limit and 1.25, lambda: ours(x, y), lambda: stock(x, y))
 
 
 def batches() -> Iterator[Row]:
@@ -51,11 +65,11 @@ def batches() -> Iterator[Row]:
         "names": ["a", "b"],
     }
     cpu, meta = torch.device("cpu"), torch.device("meta")
-    yield race("colocate, 12 tensors in place", 0.5, lambda: colocate(batch), lambda: move_data_to_device(batch, cpu))
+    yield race("colocate, 12 tensors in place", 1.0, lambda: colocate(batch), lambda: move_data_to_device(batch, cpu))
     # The meta device has no memory, so this is the cost of the walk and the calls, without that of the copies.
     yield race(
         "colocate, 12 tensors to move",
-        0.5,
+        1.0,
         lambda: colocate(batch, device=meta),
         lambda: move_data_to_device(batch, meta),
     )

@@ -17,7 +17,7 @@ import transformers as hf
 from torchmetrics.classification import MulticlassAccuracy
 
 from benchmarks.timing import Row, answer, child, show
-from devicesafe import events
+from devicesafe import events, testing
 from devicesafe.lightning import DeviceSafe
 from tests.helpers import trainer
 
@@ -26,7 +26,10 @@ MINUTES = 5
 
 
 class Learner(pl.LightningModule):
-    """ResNet-18 on 32 images of 32 x 32, or a GPT-2 of 4 layers of 256 on 8 x 64 tokens, with one logged metric."""
+    """ResNet-18 on 32 images of 32 x 32, a GPT-2 of 4 layers of 256 on 8 x 64 tokens, or four small Linear layers.
+
+    Each has one logged metric.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -35,14 +38,18 @@ class Learner(pl.LightningModule):
             sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 10}
             self.net = hf.ResNetForImageClassification(hf.ResNetConfig(**sizes))
             self.batch = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+        elif name == "MLP":
+            self.net = torch.nn.Sequential(*(torch.nn.Linear(32, width) for width in (32, 32, 32, 10)))
+            self.batch = torch.randn(32, 32), torch.randint(10, (32,))
         else:
             sizes = {"vocab_size": 1000, "n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1}
             self.net = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
             self.batch = torch.randint(1000, (8, 64)), torch.randint(1000, (8 * 64,))
-        self.accuracy = MulticlassAccuracy(10 if name == "ResNet-18" else 1000, average="micro")
+        self.accuracy = MulticlassAccuracy(1000 if name == "GPT" else 10, average="micro")
 
     def training_step(self, batch: Any, index: int) -> torch.Tensor:
-        logits = self.net(batch[0]).logits.flatten(0, -2)
+        output = self.net(batch[0])
+        logits = getattr(output, "logits", output).flatten(0, -2)
         self.accuracy(logits, batch[1])
         self.log("accuracy", self.accuracy)
         return torch.nn.functional.cross_entropy(logits, batch[1])
@@ -51,14 +58,14 @@ class Learner(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-5)
 
 
-def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool]) -> None:
+def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool], accelerator: str) -> None:
     def batches() -> Iterator[Any]:
         step = 0
         while goes_on(step):
             yield module.batch
             step += 1
 
-    trainer(*callbacks).fit(module, batches())
+    trainer(*callbacks, accelerator=accelerator).fit(module, batches())
 
 
 def _callbacks(kind: str, folder: str) -> list[Any]:
@@ -107,6 +114,11 @@ def steps() -> Iterator[Row]:
         yield Row(name, ours / stock, target, f"{show(ours)} against {show(stock)}")
 
 
+def small_steps() -> Iterator[Row]:
+    (_, ours, _), (_, stock, _) = _on_one_core("MLP", ("callback", "stock"), 20, WARM_UP)
+    yield Row("four Linear layers' step on simulated mps", ours / stock, 1.10, f"{show(ours)} against {show(stock)}")
+
+
 def long_run() -> Iterator[Row]:
     (ours, _, checks), (stock, _, _) = _on_one_core("GPT", ("audits", "stock"), 60 * MINUTES, 0)
     detail = f"{ours:.0f} steps against {stock:.0f}; {checks:.0f} audited"
@@ -117,6 +129,8 @@ def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> 
     """Train for that long, from the word to start. Prints the steps, a step's processor time, and the audits."""
     with contextlib.suppress(AttributeError):  # Linux only
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    if model == "MLP":
+        testing.simulate_mps()
     module, callbacks = Learner(model), _callbacks(kind, folder)
     marks: list[tuple[float, float]] = []
     audits, copies = 0, CopyClock()
@@ -131,11 +145,12 @@ def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> 
         started = start() if step == warm_up > 0 else started
         if step >= warm_up:
             marks.append((time.perf_counter() - started, time.process_time() - copies.seconds))
-        audits = callbacks[0]._monitor.audits.audits if callbacks and callbacks[0]._monitor else audits
+        if callbacks and callbacks[0]._session:
+            audits = callbacks[0]._session.steps.audited_steps
         return not marks or marks[-1][0] < seconds
 
     started = 0.0 if warm_up else start()
-    fit(module, callbacks, goes_on)
+    fit(module, callbacks, goes_on, "mps" if model == "MLP" else "cpu")
     assert kind != "repair" or any(event.kind == "repair" and event.count > len(marks) for event in events())
     times = [b[1] - a[1] for a, b in itertools.pairwise(marks)]
     print(len(times) * seconds / marks[-1][0], statistics.median(times), audits)

@@ -1,4 +1,22 @@
-"""Planted faults that several tests share."""
+"""Faults that several tests share: planted ones, and the real ones of this CPU."""
+
+import functools
+
+import pytest
+import torch
+
+from devicesafe._catalog import probing
+
+
+@functools.cache
+def is_real(probe):
+    """Return whether the catalogue's probe shows its fault on this CPU and this torch."""
+    return probing.run(probe, torch.device("cpu")).result == "fired"
+
+
+def needs_fault(probe):
+    if not is_real(probe):
+        pytest.skip(f"the probe {probe} shows no fault here")
 
 
 def linear_1x1(real, x, grad, weight, wanted):

@@ -212,7 +212,7 @@ def under_fsdp_metrics_stay_float32_and_what_is_unchecked_is_said(rank):
         assert torch.equal(guarded.curve.thresholds, right.thresholds)
         assert guarded.mean.compute() == 2.5 and guarded.curve.compute() == right.compute()
         assert any(str(event.op).startswith("c10d::") for event in events("unchecked")) and not events(*WARNINGS)
-    assert torch.__version__ < "2.6" or any("subclass" in event.message for event in events("unchecked"))
+        assert any("subclass" in event.message for event in events("unchecked")) == (shard is second_fsdp)
 
 
 class DeviceOnly(dist.ProcessGroup):

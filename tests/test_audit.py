@@ -12,8 +12,9 @@ from torch.nn import functional as F
 import devicesafe
 from devicesafe import audit
 from devicesafe._verify import slices
+from tests.faults import needs_fault
 from tests.helpers import ROOT, python
-from tests.test_guard import only_2_13, segmentation_loss
+from tests.test_guard import segmentation_loss
 
 
 class Mixed(nn.Module):
@@ -63,8 +64,8 @@ def test_ops_that_are_checked_in_part_raise_no_false_alarm(monkeypatch):
     assert all(re.search("too large|zeros|too few|rounding error", line) for line in report.unchecked), str(report)
 
 
-@only_2_13
 def test_a_real_fault_of_this_cpu_and_its_reproducer(tmp_path):
+    needs_fault("nll-loss2d-fp16-mean")
     with audit() as report:
         segmentation_loss(torch.float16)
     (finding,) = report.findings

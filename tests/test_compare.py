@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import devicesafe
 from devicesafe import compare
 from devicesafe.testing import assert_matches_float64
-from tests.test_guard import only_2_13
+from tests.faults import needs_fault
 
 
 def convnet():
@@ -131,8 +131,8 @@ def test_a_real_inductor_build_is_expected():
 
 
 @pytest.mark.once
-@only_2_13
 def test_a_real_miscompilation_is_caught_and_its_module_named():
+    needs_fault("cpu-inductor-attention-permuted-key")
     model = nn.Sequential(nn.LayerNorm(32), Block(), nn.Linear(32, 4))
     config = devicesafe.Config(ignore="cpu-inductor-attention-permuted-key")
     report = compare(model, torch.randn(2, 8, 8, 32), "cpu", compile=True, config=config)

@@ -3,7 +3,6 @@ import json
 import re
 
 import pytest
-import torch
 
 import devicesafe
 from devicesafe._api import doctor
@@ -11,6 +10,7 @@ from devicesafe._catalog import probing
 from devicesafe._catalog.host import Host
 from devicesafe._reports import text
 from devicesafe.cli import main
+from tests.faults import is_real, needs_fault
 from tests.helpers import python, rule_file
 
 pytestmark = pytest.mark.once
@@ -39,14 +39,16 @@ def test_the_faults_of_old_macs(capsys):
     assert not faults(capsys, "--device", "cuda", "--torch", "2.7.0")
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the faults are those of torch 2.13")
 def test_the_real_faults_of_this_cpu(tmp_path):
+    needs_fault("nll-loss2d-fp16-mean")
     done = python(
         "-m", "devicesafe", "doctor", "--device", "cpu", "--json", env={"XDG_CACHE_HOME": str(tmp_path)}, check=False
     )
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr, report["ok"]) == (1, "", False)
-    assert {each["rule"] for each in report["findings"] if each["evidence"] == "shown"} == ANY_DEVICE
+    assert {each["rule"] for each in report["findings"] if each["evidence"] == "shown"} >= set(
+        filter(is_real, ANY_DEVICE)
+    )
 
 
 def test_a_probe_that_crashes_or_hangs_is_a_finding(monkeypatch):

@@ -12,9 +12,8 @@ from devicesafe import guard
 from devicesafe._catalog import probing
 from devicesafe._compat import dispatcher
 from devicesafe.lightning import DeviceSafe
+from tests.faults import needs_fault
 from tests.helpers import WARNINGS, Scorer, aten, events, loader, rule_file, trainer
-
-only_2_13 = pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the faults are those of torch 2.13")
 
 
 def segmentation_loss(dtype):
@@ -63,9 +62,9 @@ def is_right(found, right):
     return False
 
 
-@only_2_13
 @pytest.mark.parametrize("rule", REAL)
 def test_a_real_fault_is_cured_and_comes_back_afterwards(rule):
+    needs_fault(rule)
     run, right = REAL[rule]
     with guard():
         assert is_right(run(), right())
@@ -73,9 +72,9 @@ def test_a_real_fault_is_cured_and_comes_back_afterwards(rule):
     assert [(event.kind, event.rule) for event in devicesafe.events()] == [("repair", rule)]
 
 
-@only_2_13
 @pytest.mark.parametrize("rule", REAL)
 def test_warn_raise_and_ignore(rule):
+    needs_fault(rule)
     run, right = REAL[rule]
     with guard(ignore=rule):
         assert not is_right(run(), right()) and not devicesafe.events()
@@ -86,9 +85,9 @@ def test_warn_raise_and_ignore(rule):
     assert {(event.kind, event.rule) for event in devicesafe.events()} == {("fault", rule)}
 
 
-@only_2_13
 @pytest.mark.parametrize("rule", REAL)
 def test_the_callback_cures_it_too(rule):
+    needs_fault(rule)
     run, right = REAL[rule]
 
     class Module(Scorer):
@@ -115,9 +114,11 @@ def test_a_healthy_run_is_bit_identical_runs_no_probe_and_sheds_its_kernels(monk
     with guard():
         assert dispatcher.has_kernel(aten.addmm.default, "BackendSelect")
         found = train(320)
-        # On torch 2.2, any use of torch.compile switches optimizer hooks off, and with them the shedding.
-        assert not dispatcher.has_kernel(aten.addmm.default, "BackendSelect") or torch.__version__ < "2.3"
+        is_kept = dispatcher.has_kernel(aten.addmm.default, "BackendSelect")
     assert found == train(320) and not devicesafe.events()
+    if is_kept and torch.__version__ < "2.3":
+        pytest.skip("on torch 2.2, any use of torch.compile switches optimizer hooks off, and with them the shedding")
+    assert not is_kept
 
 
 def test_other_kinds_of_tensor_pass_through():

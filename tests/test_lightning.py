@@ -102,6 +102,8 @@ def test_metrics_are_found_wherever_and_whenever_they_are_made(hook, keep, path)
 def test_a_late_metric_can_be_ignored():
     logged(Late("step", "attribute"), constant(4), DeviceSafe(ignore="metric"), **BF16)
     assert not devicesafe.events()
+    logged(Late("step", "attribute"), constant(4), DeviceSafe(ignore="another"), **BF16)
+    assert {event.subject for event in events("upcast")} == {"metric"}
 
 
 def test_metrics_of_other_callbacks_and_in_predict():

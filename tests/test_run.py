@@ -7,9 +7,9 @@ import sys
 import textwrap
 
 import pytest
-import torch
 
 from devicesafe.cli import main
+from tests.faults import needs_fault
 from tests.helpers import ROOT, python
 
 MEAN = """
@@ -91,8 +91,8 @@ def test_switched_off_it_says_so_and_the_value_is_wrong(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="a real fault of torch 2.13")
 def test_a_real_fault_is_repaired_and_modules_are_left_alone(tmp_path):
+    needs_fault("nll-loss2d-fp16-mean")
     body = """
     import torch
     print(torch.nn.Module.__call__ is torch.nn.Module._wrapped_call_impl)

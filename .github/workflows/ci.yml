@@ -1,4 +1,3 @@
-# This workflow passes actionlint, and has not been run yet.
 name: CI
 
 on:
@@ -16,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stack: [new, composer, old]
+        stack: [new, composer, old, latest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

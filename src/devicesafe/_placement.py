@@ -118,8 +118,11 @@ class DeviceMover(_trees.Mapper):
         return move(tensor, tensor.device if fits(dtype, tensor.device) else self.device, dtype)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        if not is_on(tensor, self.device):
+        is_there = is_on(tensor, self.device)
+        if not is_there:
             self.origins.add(tensor.device)
+        if self.dtype is None and tensor.dtype not in NARROWER:
+            return tensor if is_there else tensor.to(self.device)
         return move(tensor, self.device, self._dtype_for(tensor))
 
 
@@ -142,14 +145,15 @@ def colocate(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InputError(f"colocate: dtype={dtype!r} is not valid. Give a floating torch dtype, such as torch.float32.")
     target = None if device is None else as_device(device, "colocate")
-    mover = DeviceMover(target or _first_device(_trees.tensors(trees)), dtype)
+    if target is None:
+        places = dict.fromkeys(tensor.device for tensor in _trees.tensors(trees))
+        if dtype is None and len(places) == 1:
+            return trees
+        target = next((place for place in places if place != CPU), CPU)
+    mover = DeviceMover(target, dtype)
     placed = tuple(mover(tree) for tree in trees)
     mover.report("colocate")
     return placed
-
-
-def _first_device(tensors: list[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
 
 
 @functools.lru_cache(maxsize=64)

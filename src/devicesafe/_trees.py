@@ -97,8 +97,10 @@ def map_tensors(tree: T, fn: Callable[[Tensor], Tensor]) -> T:
     return Mapper(fn)(tree)
 
 
-def tensors(tree: object) -> list[Tensor]:
+def tensors(tree: Any) -> list[Tensor]:
     """Return the distinct tensors of `tree`, in order."""
+    if type(tree) in (list, tuple) and all(type(item) is Tensor for item in tree):  # the commonest batch
+        return list({id(item): item for item in tree}.values())
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:

@@ -92,3 +92,10 @@ def test_compare(device):
 def test_doctor_runs_probes_on_the_device(device):
     report = devicesafe.doctor(device)
     assert {"clean", "fired"} & set(report.details["probes"].values()) and report.checked, str(report)
+
+
+def test_a_float16_sum_that_underflows_is_no_fault(device):
+    x, weight = (torch.randn(4, 96, 1, 1) * 1e-5).half().to(device), (torch.randn(96, 96, 1, 1) / 16).half().to(device)
+    with devicesafe.audit() as report:
+        F.conv2d(x, weight)
+    assert report.details["coverage"]["distinct"] and not report.faults + report.unconfirmed, str(report)

@@ -59,3 +59,12 @@ def test_the_example_ends_with_the_cpus_weights(device):
     assert stock > 0.05 and ours < 1e-5
     (line,) = [line for line in done.stderr.splitlines() if "devicesafe [" in line]
     assert "aten::elu_backward" in line
+
+
+def test_the_diagonal_of_xla_that_the_twin_suite_names(device):
+    x = torch.randn(5, 5, 5)
+    if torch.equal(x.to(device).diagonal(2).cpu(), x.diagonal(2)):
+        pytest.skip(f"it is right on {device.type}")
+    with devicesafe.guard(audit="always"):
+        assert torch.equal(torch.diagonal_copy(x.to(device), 2).cpu(), x.diagonal(2))
+    assert [(event.code, event.op) for event in events(*WARNINGS)] == [("op-repaired", "aten::diagonal_copy")]

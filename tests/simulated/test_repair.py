@@ -67,7 +67,7 @@ def with_guard(device, guarded, **options):
 
 def distance(first, second):
     return max(
-        float((a.cpu() - b.cpu()).abs().max()) for a, b in zip(first.parameters(), second.parameters(), strict=True)
+        (a.cpu() - b.cpu()).abs().max().item() for a, b in zip(first.parameters(), second.parameters(), strict=True)
     )
 
 

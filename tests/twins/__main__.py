@@ -158,7 +158,7 @@ def main():
     )
     parser.add_argument("--source", action="append", choices=SOURCES)
     parser.add_argument("--share", type=float, default=1.0, help="of the cases, from 0 to 1")
-    parser.add_argument("--seed", type=int, default=0, help="for the choice of that share")
+    parser.add_argument("--seed", default="0", help="for the choice of that share")
     parser.add_argument("--only", metavar="REGEX", help="run just the cases whose names match")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     parser.add_argument("--journal", help=argparse.SUPPRESS)

@@ -28,15 +28,15 @@ _MPS_HAS_AUTOCAST = torch.__version__ >= "2.5"
 _switched_off: list[None] = []  # one item for each TF32 switch that some thread holds off
 
 
+# Each call of a metric uses these, so they are torch's C functions with nothing around them.
+set_default_dtype: Callable[[torch.dtype], None] = _C._set_default_dtype
+is_autocast_enabled_off_mps: Callable[[], bool] = _C._is_any_autocast_enabled
+no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast  # for every device, once it is entered
+
+
 def is_autocast_enabled() -> bool:
     """Return whether this thread is in an autocast block, for any device."""
-    # torch's own question leaves mps out.
-    return _C._is_any_autocast_enabled() or (_MPS_HAS_AUTOCAST and torch.is_autocast_enabled("mps"))
-
-
-def no_autocast() -> AbstractContextManager[None]:
-    """Switch autocast off for every device. It takes effect when it is entered."""
-    return _C._DisableAutocast()
+    return is_autocast_enabled_off_mps() or (_MPS_HAS_AUTOCAST and torch.is_autocast_enabled("mps"))
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

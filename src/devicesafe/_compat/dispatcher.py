@@ -63,6 +63,7 @@ def is_composite(op: OpOverload, device_type: str) -> bool:
     return op_name(op) in _CHOOSERS or not has_kernel(op, backend_key(device_type))
 
 
+@functools.cache
 def only_composes(name: str, device_type: str) -> bool:
     """Return whether an ordinary call of the function `name` never reaches a kernel under that name."""
     ops = [op for op in overloads(name) if not op.name().endswith("out")]

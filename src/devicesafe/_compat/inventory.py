@@ -53,7 +53,7 @@ def _torchmetrics() -> Iterator[str]:
     methods = "_wrap_update _wrap_compute _apply _load_from_state_dict _reduce_states _sync_dist"
     yield from _names("torchmetrics", " ".join(f"Metric.{name}" for name in methods.split()))
     yield from _names("torchmetrics", "MetricCollection._equal_metric_states")
-    yield from _names("torch._C", "_is_any_autocast_enabled _DisableAutocast _get_cudnn_allow_tf32")
+    yield from _names("torch._C", "_is_any_autocast_enabled _DisableAutocast _get_cudnn_allow_tf32 _set_default_dtype")
     yield "torch:Tensor._version"
     if hasattr(torch.backends, "fp32_precision"):
         yield from _names("torch._C", "_get_fp32_precision_getter _set_fp32_precision_setter")

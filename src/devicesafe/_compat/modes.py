@@ -248,6 +248,8 @@ class OpaqueCallHooks:
         if stack and stack[-1][0] is caller:
             if may_be_final and callback is caller.f_locals.get("prior"):
                 stack.pop()[1].__exit__(None, None, None)
+        elif "callback" not in caller.f_code.co_freevars:
+            return  # the wrapper that switches Dynamo off, which torch puts around a mode's handler of every op
         elif dynamo.is_compile_wrapper(caller) and self._applies():
             if caller.f_locals.get("callback") is not None and "prior" not in caller.f_locals:
                 context = self._around(self.COMPILED)

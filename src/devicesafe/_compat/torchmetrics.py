@@ -6,10 +6,12 @@ import contextlib
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from devicesafe import _patches
@@ -27,6 +29,8 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 __all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
 
+RELEASE = Version(sys.modules["torchmetrics"].__version__).release[:2]
+
 Method = Callable[..., Any]
 State = Tensor | list[Tensor]
 
@@ -41,9 +45,8 @@ children: Callable[[torch.nn.Module], dict[str, object]] = operator.attrgetter("
 buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 
 
-def target_device(metric: Metric) -> torch.device:
-    """Return the device that the metric was last sent to."""
-    return metric._device
+# The device that a metric was last sent to. Every call reads it, and a getter is quicker than a function.
+target_device: Callable[[Metric], torch.device] = operator.attrgetter("_device")
 
 
 def set_target_device(metric: Metric, device: torch.device) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, float32, get_default_dtype
+from torch import Tensor, float32, get_default_dtype, is_inference_mode_enabled
 
 from devicesafe import _trees
 from devicesafe._compat import arithmetic, dynamo
-from devicesafe._compat import torchmetrics as tm_compat
-from devicesafe._compat.torchmetrics import Method, Metric
+from devicesafe._compat.dynamo import is_compiling, may_trace
+from devicesafe._compat.torchmetrics import Method, Metric, defaults, target_device
 from devicesafe._dispatch import signatures
 from devicesafe._dispatch.mode import thread_state
 from devicesafe._dispatch.retry_on_cpu import REFUSALS
@@ -33,34 +33,36 @@ Kwargs = dict[str, Any]
 
 COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
 _NARROW = WIDER[float32]
+_UNFIT = frozenset({*_NARROW, *NARROWER})
 _WIDENED = {dtype: f"Widened its inputs from {dtype_name(dtype)}" for dtype in (torch.float16, torch.bfloat16)}
 _DEFAULT_HELD = {dtype: f"Held off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
-_UNUSUAL = frozenset(_NARROW) - frozenset(_WIDENED) | frozenset(NARROWER)
 
 
 def protected(metric: Metric, phase: MetricPhase, method: Method) -> Method:
     """Return the function that stands in for the metric's bound `update` or `compute`."""
 
     def call(*args: object, **kwargs: object) -> object:
-        return call_metric(metric, phase, method, args, kwargs)
+        if is_compiling() or may_trace() or (runtime := metric.__dict__.get(ATTRIBUTE)) is None:
+            return call_metric(metric, phase, method, args, kwargs)
+        return call_eagerly(runtime, metric, phase, method, args, kwargs)
 
     return call
 
 
 def call_metric(metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs) -> object:
-    if dynamo.is_compiling():
+    if is_compiling():
         if traced.must_be_traced():
             return traced.call(metric, method, args, kwargs)
         return dynamo.call_untraced(call_metric, metric, phase, method, args, kwargs)
     runtime: MetricRuntime | None = metric.__dict__.get(ATTRIBUTE)
     if runtime is None:
         return method(*args, **kwargs)
-    if dynamo.may_trace():
-        return dynamo.call_untraced(_call, runtime, metric, phase, method, args, kwargs)
-    return _call(runtime, metric, phase, method, args, kwargs)
+    if may_trace():
+        return dynamo.call_untraced(call_eagerly, runtime, metric, phase, method, args, kwargs)
+    return call_eagerly(runtime, metric, phase, method, args, kwargs)
 
 
-def _call(
+def call_eagerly(
     runtime: MetricRuntime, metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs
 ) -> object:
     if runtime.on_first_call is not None:
@@ -70,8 +72,8 @@ def _call(
     calls = runtime.calls
     was_in_forward = calls.in_forward
     calls.was_used, calls.in_forward = True, was_in_forward or phase == "forward"
-    # This is `suspended()`, without the microsecond that it takes: a metric falls back as a whole.
-    thread_state.suspensions += 1
+    suspensions = thread_state.suspensions
+    thread_state.suspensions = suspensions + 1  # as in `suspended()`: a metric falls back as a whole
     try:
         result = _run_steady(runtime, metric, phase, method, args, kwargs)
         if result is _NOT_STEADY:
@@ -79,7 +81,7 @@ def _call(
         if runtime.limits.limit is not None and phase != "forward":
             _check_float32_limits(runtime, metric, phase, args, kwargs)
     finally:
-        thread_state.suspensions -= 1
+        thread_state.suspensions = suspensions
         calls.in_forward = was_in_forward
     if phase == "compute" and runtime.options.results_to_cpu and not was_in_forward:
         return _trees.map_tensors(result, Tensor.cpu)
@@ -95,7 +97,7 @@ def _check_float32_limits(
         problems = runtime.limits.check(metric, runtime.calls.in_forward or runtime.options.computes_per_batch)
     for problem in problems:
         if problem.rule not in runtime.options.context.config.ignore:
-            runtime.emit(problem.code, tm_compat.target_device(metric), problem.message, rule=problem.rule)
+            runtime.emit(problem.code, target_device(metric), problem.message, rule=problem.rule)
 
 
 # ---- the fast path -------------------------------------------------------------------------------------------------
@@ -108,58 +110,60 @@ def _run_steady(
 ) -> object:
     """Run a call whose plan is `Direct` and whose inputs need at most widening. Return `_NOT_STEADY` for any other.
 
-    A small metric's update takes 25 microseconds, so this is one flat function that gives up at the first doubt.
+    A small metric's update takes 40 microseconds, so this is one flat function that gives up at the first doubt.
     """
-    placement, traits = runtime.placement, runtime.traits
-    if runtime.floor is not float32 or traits.has_parameters or runtime.buffers.kept:
+    if runtime.floor is not float32 or runtime.traits.has_parameters or runtime.buffers.kept:
         return _NOT_STEADY
-    attributes, device = metric.__dict__, tm_compat.target_device(metric)
-    kind = "cpu" if device == CPU else device.type
-    if kind != "cpu" or runtime.checks_cpu:
-        if (
-            placement.cpu_fallbacks
-            or placement.compute_fallbacks
-            or not _was_watched(runtime, metric, phase, kind, args, kwargs)
-        ):
-            return _NOT_STEADY
-    for name in tm_compat.defaults(metric):
+    device = target_device(metric)
+    on_cpu = device == CPU  # `tensor.is_cpu` is then quicker than `tensor.device`
+    kind = "cpu" if on_cpu else device.type
+    if (not on_cpu or runtime.checks_cpu) and not _was_watched(runtime, metric, phase, kind, args, kwargs):
+        return _NOT_STEADY
+    attributes = metric.__dict__
+    for name in defaults(metric):
         state = attributes.get(name)
-        if type(state) is not Tensor:
-            if type(state) is not list or phase == "compute":
+        if type(state) is Tensor:
+            is_there = state.is_cpu if on_cpu else state.device == device
+            if not is_there or state.dtype in _NARROW or (state.is_inference() and not is_inference_mode_enabled()):
                 return _NOT_STEADY
-        elif (
-            state.dtype in _NARROW
-            or state.device != device
-            or (state.is_inference() and not torch.is_inference_mode_enabled())
-        ):
+        elif type(state) is not list or phase == "compute":
             return _NOT_STEADY
-    narrow = None
+    narrow, given = None, []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is not Tensor:
             if type(value) not in _trees.ATOMS:
                 return _NOT_STEADY
-        elif value.device != device or value.dtype in _UNUSUAL:
+        elif not (value.is_cpu if on_cpu else value.device == device):
             return _NOT_STEADY
-        elif value.dtype in _WIDENED:
-            if value.numel() > chunking.PIECE:
+        elif (dtype := value.dtype) in _UNFIT:
+            if dtype not in _WIDENED or value.numel() > chunking.PIECE:
                 return _NOT_STEADY
-            narrow = value.dtype
+            narrow, value = dtype, value.float()
+        given.append(value)
     if narrow is not None:
         runtime.say_upcast(_WIDENED[narrow], device)
-        args = [value.float() if type(value) is Tensor and value.dtype in _WIDENED else value for value in args]
         if kwargs:
-            kwargs = {k: v.float() if type(v) is Tensor and v.dtype in _WIDENED else v for k, v in kwargs.items()}
+            args, kwargs = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
+        else:
+            args = given
     if kind not in COMPLETE_DEVICES:
         call = MetricCall(runtime, metric, phase, method, args, kwargs)
         return _run_direct(call, can_retry=phase != "forward", is_prepared=True)
-    return _in_full_precision(runtime, device, kind, method, args, kwargs)
+    if phase == "update" and runtime.traits.update_ignores_settings:
+        return method(*args, **kwargs)
+    if arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
+        return _in_full_precision(runtime, device, kind, method, args, kwargs)
+    return _in_float32(runtime, device, kind, method, args, kwargs, has_said=narrow is not None)
 
 
 def _was_watched(
     runtime: MetricRuntime, metric: Metric, phase: MetricPhase, kind: str, args: Args, kwargs: Kwargs
 ) -> bool:
-    seen = runtime.seen.get((phase, kind))
-    if seen is None or (kind not in COMPLETE_DEVICES and _is_distributed()):
+    """Return whether a call like this one was watched on the device, and the metric has stayed there."""
+    seen, placement = runtime.seen.get((phase, kind)), runtime.placement
+    if seen is None or placement.cpu_fallbacks or placement.compute_fallbacks:
+        return False
+    if kind not in COMPLETE_DEVICES and _is_distributed():
         return False
     if phase != "compute":
         return signatures.signature((*args, *kwargs.values())) in seen.done
@@ -176,29 +180,41 @@ def _in_full_precision(
 ) -> object:
     """Call the method with TF32, a 16-bit default dtype and autocast switched off."""
     if not arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
-        return _in_float32(runtime, device, method, args, kwargs)
+        return _in_float32(runtime, device, kind, method, args, kwargs)
     if mode := arithmetic.matmul_mode(kind):
         runtime.say_upcast(f"Held off {mode.upper()} matmuls", device)
     # cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
     convolutions = arithmetic.exact_conv(kind) if runtime.traits.may_convolve else contextlib.nullcontext()
     with arithmetic.exact_matmul(kind), convolutions:
-        return _in_float32(runtime, device, method, args, kwargs)
+        return _in_float32(runtime, device, kind, method, args, kwargs)
 
 
-def _in_float32(runtime: MetricRuntime, device: torch.device, method: Method, args: Args, kwargs: Kwargs) -> object:
+def _in_float32(
+    runtime: MetricRuntime,
+    device: torch.device,
+    kind: str,
+    method: Method,
+    args: Args,
+    kwargs: Kwargs,
+    has_said: bool = False,
+) -> object:
+    """Call the method with a 16-bit default dtype and autocast switched off. Emit an event unless the call has one."""
     default = get_default_dtype()
-    if default in _DEFAULT_HELD:  # it is never raised to float64, under which some metrics fail
-        runtime.say_upcast(_DEFAULT_HELD[default], device)
-        torch.set_default_dtype(float32)
+    is_held = default in _DEFAULT_HELD  # it is never raised to float64, under which some metrics fail
+    if is_held:
+        if not has_said:
+            runtime.say_upcast(_DEFAULT_HELD[default], device)
+        arithmetic.set_default_dtype(float32)
     try:
-        if not arithmetic.is_autocast_enabled():
+        if not (arithmetic.is_autocast_enabled() if kind == "mps" else arithmetic.is_autocast_enabled_off_mps()):
             return method(*args, **kwargs)
-        runtime.say_upcast("Held off autocast", device)
+        if not has_said:
+            runtime.say_upcast("Held off autocast", device)
         with arithmetic.no_autocast():
             return method(*args, **kwargs)
     finally:
-        if default in _DEFAULT_HELD:
-            torch.set_default_dtype(default)
+        if is_held:
+            arithmetic.set_default_dtype(default)
 
 
 # ---- deciding ------------------------------------------------------------------------------------------------------
@@ -266,7 +282,7 @@ class MetricCall:
 
     @property
     def device(self) -> torch.device:
-        return tm_compat.target_device(self.metric)
+        return target_device(self.metric)
 
     @property
     def inputs(self) -> Sequence[object]:

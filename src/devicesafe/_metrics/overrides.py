@@ -56,6 +56,11 @@ def _apply(metric: Metric, stock: Method, fn: Callable[[Tensor], Tensor], *args:
     """Move the metric, and keep its tensors out of any cast that would narrow them."""
     runtime = _runtime(metric)
     runtime.undo_casts(metric)
+    if not runtime.placement.cpu_fallbacks and runtime.floor is not None and _changes_nothing(fn, metric):
+        stock(fn, *args, **kwargs)
+        tm_compat.raise_dtype(metric, runtime.floor)
+        runtime.buffers.keep(metric)
+        return metric
     device = MoveOnly(fn, runtime.floor).destination(tm_compat.target_device(metric))
     pinned = []
     if (reason := runtime.reason_to_leave(metric, device)) is not None:
@@ -74,6 +79,13 @@ def _apply(metric: Metric, stock: Method, fn: Callable[[Tensor], Tensor], *args:
     if cast.refused is not None:
         runtime.say_upcast(f"Kept its states and buffers out of a cast to {dtype_name(cast.refused)}", device)
     return metric
+
+
+def _changes_nothing(fn: Callable[[Tensor], Tensor], metric: Metric) -> bool:
+    """Return whether `fn` only sends the metric where it is, as Lightning does at each `self.log`."""
+    device = tm_compat.target_device(metric)
+    samples = (torch.empty(0, dtype=dtype, device=device) for dtype in (torch.float16, torch.float32))
+    return all(fn(sample) is sample for sample in samples)
 
 
 def _load(metric: Metric, stock: Method, *args: object, **kwargs: object) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 
+from devicesafe._compat.torchmetrics import RELEASE, Metric
 from devicesafe._config.options import MetricDtype
 
 Floor = torch.dtype | None  # None leaves every dtype as it is
@@ -23,3 +26,22 @@ def widened(dtype: torch.dtype, floor: Floor) -> torch.dtype:
 _DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 # The same as a table for each floor, of the dtypes that change.
 WIDER = {floor: {d: widened(d, floor) for d in _DTYPES if widened(d, floor) is not d} for floor in FLOORS.values()}
+
+
+# These count, or add up differences: they hold no matmul, and make no tensor of the default dtype. The tests show that
+# for releases of torchmetrics up to `_LAST_TESTED`. Accuracy, precision, recall and F1 inherit the stat scores' update.
+_EXACT_UPDATES = frozenset(
+    {
+        *(f"{task}StatScores.update" for task in ("Binary", "Multiclass", "Multilabel")),
+        *(f"{task}ConfusionMatrix.update" for task in ("Binary", "Multiclass", "Multilabel")),
+        *("MeanSquaredError.update", "MeanAbsoluteError.update"),
+    }
+)
+_LAST_TESTED = (1, 9)
+
+
+def update_ignores_settings(metric: Metric) -> bool:
+    """Return whether autocast, TF32 and the default dtype need no switching off, which takes 8 microseconds a call."""
+    cls, update = type(metric), getattr(inspect.unwrap(metric.update), "__func__", None)
+    is_stock = cls.__module__.startswith("torchmetrics.") and update is cls.update
+    return is_stock and cls.update.__qualname__ in _EXACT_UPDATES and RELEASE <= _LAST_TESTED

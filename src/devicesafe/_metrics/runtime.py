@@ -54,6 +54,7 @@ class MetricTraits:
     has_weight_matrices: bool = False
     has_attention: bool = False  # whose fast path a function mode would switch off
     may_convolve: bool = True
+    update_ignores_settings: bool = False  # autocast, TF32 and the default dtype
     split: chunking.Split | None = None  # for an `update` that is additive over rows
 
     @classmethod
@@ -64,6 +65,7 @@ class MetricTraits:
             has_weight_matrices=any(tensor.dim() > 1 for tensor in tensors),
             has_attention=any(isinstance(module, nn.MultiheadAttention) for module in metric.modules()),
             may_convolve=not type(metric).__module__.startswith(_NEVER_CONVOLVE),
+            update_ignores_settings=precision.update_ignores_settings(metric),
             split=chunking.split_for(metric),
         )
 
@@ -115,7 +117,7 @@ class MetricRuntime:
         self.floor = precision.FLOORS[context.config.metric_dtype]
         self.checks_cpu = context.should_audit(CPU) or context.has_user_rules_for_cpu
         self.seen: dict[tuple[MetricPhase, str], SeenSignatures] = {}  # by phase and device type
-        self.upcasts: dict[tuple[str, torch.device], Repeater] = {}
+        self.upcasts: dict[str, Repeater] = {}
 
     def set_options(self, **changes: Any) -> None:
         """Change some options. With another context calls are checked afresh, and other options undo each fallback."""
@@ -145,14 +147,15 @@ class MetricRuntime:
 
     def say_upcast(self, what: str, device: torch.device) -> None:
         """Count an `upcast` event, which may happen at every call."""
-        if (what, device) not in self.upcasts:
+        repeater = self.upcasts.get(what)
+        if repeater is None:
             message = (
                 f"{what}, so that it works in true {dtype_name(self.floor)}: less would make its value wrong. "
                 "Nothing needs doing; metric_dtype='keep' turns this off."
             )
-            self.upcasts[what, device] = Repeater(Event.of(Code.METRIC_UPCAST, self.options.path, device, message))
-        if not self.upcasts[what, device].count_again():
-            self.upcasts[what, device].record(self.options.context.sinks())
+            repeater = self.upcasts[what] = Repeater(Event.of(Code.METRIC_UPCAST, self.options.path, device, message))
+        if not repeater.count_again():
+            repeater.record(self.options.context.sinks())
 
     def say_fallback(self, device: torch.device, phase: str, reason: FallbackReason) -> None:
         """Emit the `fallback` event; or a `fault` where there is no falling back, which `on_fault` may raise."""

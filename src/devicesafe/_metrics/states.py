@@ -125,6 +125,8 @@ class Checkpoint:
                 saved = slot.copy()
                 for name, value in slot.items():
                     kind = type(value)
+                    if kind in _trees.ATOMS:
+                        continue
                     if kind is list:
                         self._lists.append((value, len(value)))
                     elif issubclass(kind, Tensor) and name not in tm_compat.CACHES:

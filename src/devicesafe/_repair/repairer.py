@@ -34,7 +34,7 @@ class Repairer:
     """One run's repairs. Calls reach it through kernels while it is `active`, and from the mode of a watched step."""
 
     def __init__(self, context: RunContext, model: torch.nn.Module | None = None, *, watches_steps: bool) -> None:
-        self._context, self._model = context, model
+        self._context, self._model, self._watches_steps = context, model, watches_steps
         self._checker = Checker(context.budget.charge, keep_backups=True)
         self._ops = InterceptedOps(context, watches_steps)
         self._listed: dict[tuple[Rule, str, torch.device], ListedFault] = {}
@@ -56,7 +56,8 @@ class Repairer:
             stack.enter_context(interceptor.serving(self))
             stack.enter_context(self._workarounds.installed())
             stack.enter_context(self.compiled.watched())
-            stack.enter_context(after_optimizer_steps(self._after_step))
+            if not self._watches_steps:  # else its owner knows where steps end
+                stack.enter_context(after_optimizer_steps(self._after_step))
             for device_type in device_types:
                 self.add_device(device_type)
             yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -73,7 +74,7 @@ class Checker:
         follows_step: bool = False,
     ) -> None:
         self._charge, self._keep_backups, self._tf32_device = charge, keep_backups, tf32_device
-        self._lazy_values = LazyValues() if follows_step else None
+        self._follows_step = follows_step
 
     def check(self, call: Call, kernel: Kernel = Call.run) -> CheckedCall:
         """Run the call through `kernel`, whose errors pass, and judge what it did."""
@@ -133,17 +134,20 @@ class Checker:
 
     # ---- lazy devices ----------------------------------------------------------------------------------------------
 
+    @functools.cached_property
+    def _lazy_values(self) -> LazyValues:
+        return LazyValues()
+
     def _can_run_alone(self, call: Call) -> bool:
         # A second draw would move the device's random stream.
-        return self._lazy_values is not None and call.device.type in devices.LAZY and not call.is_random
+        return self._follows_step and call.device.type in devices.LAZY and not call.is_random
 
     def _forget(self, call: Call) -> None:
-        if self._lazy_values is not None and call.device.type in devices.LAZY:
+        if self._follows_step and call.device.type in devices.LAZY:
             self._lazy_values.forget(call.written)
 
     def _check_alone(self, call: Call, kernel: Kernel, judge: bool = True) -> CheckedCall:
         """Run the call as the step would, and also alone on copies. Judge the second."""
-        assert self._lazy_values is not None
         snapshot, verdict = None, Verdict("unchecked")
         try:
             with self._own_work():

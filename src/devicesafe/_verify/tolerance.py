@@ -145,8 +145,8 @@ def _in_units(difference: Tensor, unit: Tensor) -> float:
 
 def _floor(dtype: torch.dtype) -> float:
     limits = torch.finfo(dtype)
-    # float16's subnormals are ordinary gradient values, so only their spacing is forgiven.
-    return limits.tiny * limits.eps if dtype == torch.float16 else limits.tiny
+    # float16's subnormals are ordinary gradient values. Only what a sum in float16 loses to underflow is forgiven.
+    return limits.tiny / 16 if dtype == torch.float16 else limits.tiny
 
 
 def _real(tensor: Tensor) -> Tensor:

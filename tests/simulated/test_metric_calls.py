@@ -1,0 +1,115 @@
+"""A wrapped metric's call: its plan, the fast path beside the general one, and how much of the source it runs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torchmetrics import CatMetric, MeanSquaredError
+from torchmetrics.classification import MulticlassAccuracy
+
+import devicesafe
+from devicesafe._metrics import call
+from devicesafe._metrics.call import AsStock, Checked, Direct, Facts, OnCpu, plan
+from devicesafe._metrics.op_check import DueCheck
+from devicesafe._metrics.reasons import ASKED_FOR
+from devicesafe._torch_state import default_dtype
+from tests.steps import assert_identical
+
+DUE, ONLY_REFUSALS = DueCheck((), compare=True), DueCheck(None, compare=False)
+
+
+@pytest.mark.parametrize(
+    ("phase", "device", "reason", "check", "is_distributed", "planned"),
+    [
+        ("update", "meta", ASKED_FOR, DUE, False, AsStock()),
+        ("update", "mps", ASKED_FOR, DUE, True, OnCpu(ASKED_FOR)),
+        ("compute", "cuda", ASKED_FOR, None, False, OnCpu(ASKED_FOR)),
+        ("update", "cpu", None, None, False, Direct(can_retry=False)),
+        ("update", "cuda", None, None, True, Direct(can_retry=False)),
+        ("update", "mps", None, None, False, Direct(can_retry=True)),
+        ("compute", "xla", None, None, False, Direct(can_retry=True)),
+        ("forward", "mps", None, None, False, Direct(can_retry=False)),
+        ("update", "cuda", None, DUE, False, Checked(DUE, can_retry=False)),
+        ("compute", "cuda", None, DUE, False, Checked(DUE, can_retry=True)),
+        ("update", "mps", None, DUE, False, Checked(DUE, can_retry=True)),
+        ("forward", "mps", None, DUE, False, Checked(DUE, can_retry=False)),
+        ("compute", "mps", None, DUE, True, Checked(DUE, can_retry=False)),
+        ("update", "mps", None, None, True, Checked(ONLY_REFUSALS, can_retry=False)),
+    ],
+)
+def test_the_plan(phase, device, reason, check, is_distributed, planned):
+    assert plan(Facts(phase, device, reason, check, is_distributed)) == planned
+
+
+METRICS = {
+    "accuracy": (lambda: MulticlassAccuracy(5), lambda: (torch.randn(32, 5), torch.randint(5, (32,)))),
+    "error": (MeanSquaredError, lambda: (torch.randn(32), torch.randn(32))),
+    "list": (CatMetric, lambda: (torch.randn(32),)),
+}
+SETTINGS = {
+    "fp32": (torch.float32, torch.enable_grad),
+    "autocast": (torch.bfloat16, lambda: torch.autocast("cpu")),
+    "bf16-true": (torch.bfloat16, lambda: default_dtype(torch.bfloat16)),
+    "fp16 in inference mode": (torch.float16, torch.inference_mode),
+}
+
+
+def batch_on(device, name, dtype):
+    return [(each.to(dtype) if each.is_floating_point() else each).to(device) for each in METRICS[name][1]()]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", METRICS)
+def test_the_fast_path_is_taken_and_does_what_the_general_one_does(name, setting, device, monkeypatch):
+    dtype, block = SETTINGS[setting]
+    batches = [batch_on(device, name, dtype) for _ in range(8)]
+
+    def run():
+        metric = devicesafe.wrap(METRICS[name][0]()).to(device)
+        with block():
+            values = [metric(*batch) for batch in batches[:2]]
+            for batch in batches[2:-1]:
+                metric.update(*batch)
+            general_calls.clear()
+            metric.update(*batches[-1])
+            last_was_general = bool(general_calls)
+            return [*values, metric.compute()], devicesafe.events(clear=True), last_was_general
+
+    general_calls, general = [], call.run
+    monkeypatch.setattr(call, "run", lambda each: general_calls.append(each) or general(each))
+    fast = run()
+    monkeypatch.setattr(call, "_run_steady", lambda *args: call._NOT_STEADY)
+    slow = run()
+    assert_identical(fast[0], slow[0])
+    assert [event.key for event in fast[1]] == [event.key for event in slow[1]]
+    assert (fast[2], slow[2]) == (False, True)
+
+
+def files_run_by(work):
+    files, source = set(), str(Path(devicesafe.__file__).parent)
+    sys.setprofile(lambda frame, event, arg: event == "call" and files.add(frame.f_code.co_filename))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return sorted(file.removeprefix(source) for file in files if file.startswith(source) and "testing" not in file)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_a_steady_update_passes_through_few_files(device):
+    metric, batch = devicesafe.wrap(MeanSquaredError()).to(device), batch_on(device, "error", torch.bfloat16)
+    with torch.autocast("cpu"):
+        for _ in range(4):
+            metric.update(*batch)
+        files = files_run_by(lambda: metric.update(*batch))
+    assert 0 < len(files) <= 7, files
+
+
+def test_a_watched_update_passes_through_few_files():
+    metric, batch = devicesafe.wrap(MeanSquaredError()).to("mps"), batch_on("mps", "error", torch.float32)
+    metric.update(*batch)
+    with devicesafe.testing.counting() as counts:
+        files = files_run_by(lambda: metric.update(*(each[1:] for each in batch)))
+    assert counts.to_host and len(files) <= 14, files
