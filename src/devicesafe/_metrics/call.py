@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,8 @@ def call_eagerly(
     finally:
         thread_state.suspensions = suspensions
         calls.in_forward = was_in_forward
+        if not was_in_forward:
+            calls.in_steady_forward = False
     if phase == "compute" and runtime.options.results_to_cpu and not was_in_forward:
         return _trees.map_tensors(result, Tensor.cpu)
     return result
@@ -119,6 +121,11 @@ def _run_steady(
     kind = "cpu" if on_cpu else device.type
     if (not on_cpu or runtime.checks_cpu) and not _was_watched(runtime, metric, phase, kind, args, kwargs):
         return _NOT_STEADY
+    calls = runtime.calls
+    if calls.in_steady_forward:  # which has seen to the states, the inputs and the settings
+        if kind in COMPLETE_DEVICES:
+            return method(*args, **kwargs)
+        return _run_direct(MetricCall(runtime, metric, phase, method, args, kwargs), True, _run_as_it_is)
     attributes = metric.__dict__
     for name in defaults(metric):
         state = attributes.get(name)
@@ -146,9 +153,9 @@ def _run_steady(
             args, kwargs = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
         else:
             args = given
+    calls.in_steady_forward = phase == "forward" and runtime.traits.has_stock_forward
     if kind not in COMPLETE_DEVICES:
-        call = MetricCall(runtime, metric, phase, method, args, kwargs)
-        return _run_direct(call, can_retry=phase != "forward", is_prepared=True)
+        return _run_direct(MetricCall(runtime, metric, phase, method, args, kwargs), phase != "forward", _run_exactly)
     if phase == "update" and runtime.traits.update_ignores_settings:
         return method(*args, **kwargs)
     if arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
@@ -295,7 +302,7 @@ def run(call: MetricCall) -> object:
         case OnCpu(reason):
             return _run_on_cpu(call, reason)
         case Direct(can_retry):
-            return _run_direct(call, can_retry)
+            return _run_direct(call, can_retry, _run_on)
         case Checked(check, can_retry):
             return _run_checked(call, check, can_retry)
     return call.method(*call.args, **call.kwargs)
@@ -335,14 +342,19 @@ def _reason_in_call(call: MetricCall) -> FallbackReason | None:
     return reason
 
 
-def _run_direct(call: MetricCall, can_retry: bool, is_prepared: bool = False) -> object:
+def _run_as_it_is(device: torch.device, call: MetricCall) -> object:
+    return call.method(*call.args, **call.kwargs)
+
+
+def _run_exactly(device: torch.device, call: MetricCall) -> object:
+    return _in_full_precision(call.runtime, device, device.type, call.method, call.args, call.kwargs)
+
+
+def _run_direct(call: MetricCall, can_retry: bool, run_on: Callable[[torch.device, MetricCall], object]) -> object:
     runtime, device = call.runtime, call.device
     checkpoint = states.Checkpoint(call.metric) if can_retry and call.phase == "update" else None
     try:
-        if is_prepared:
-            result = _in_full_precision(runtime, device, device.type, call.method, call.args, call.kwargs)
-        else:
-            result = _run_on(device, call)
+        result = run_on(device, call)
     except REFUSALS as error:
         if not can_retry or runtime.options.context.config.fallback == "never" or not reasons.is_refusal(error, device):
             raise

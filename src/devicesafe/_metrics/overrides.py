@@ -83,9 +83,14 @@ def _apply(metric: Metric, stock: Method, fn: Callable[[Tensor], Tensor], *args:
 
 def _changes_nothing(fn: Callable[[Tensor], Tensor], metric: Metric) -> bool:
     """Return whether `fn` only sends the metric where it is, as Lightning does at each `self.log`."""
-    device = tm_compat.target_device(metric)
-    samples = (torch.empty(0, dtype=dtype, device=device) for dtype in (torch.float16, torch.float32))
-    return all(fn(sample) is sample for sample in samples)
+    half, single = _empty_tensors(tm_compat.target_device(metric))
+    return fn(half) is half and fn(single) is single
+
+
+@functools.cache
+def _empty_tensors(device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.float16, device=device), torch.empty(0, dtype=torch.float32, device=device)
 
 
 def _load(metric: Metric, stock: Method, *args: object, **kwargs: object) -> None:

@@ -54,6 +54,7 @@ class MetricTraits:
     has_weight_matrices: bool = False
     has_attention: bool = False  # whose fast path a function mode would switch off
     may_convolve: bool = True
+    has_stock_forward: bool = False  # which hands its inputs to `update` as they are
     update_ignores_settings: bool = False  # autocast, TF32 and the default dtype
     split: chunking.Split | None = None  # for an `update` that is additive over rows
 
@@ -65,6 +66,7 @@ class MetricTraits:
             has_weight_matrices=any(tensor.dim() > 1 for tensor in tensors),
             has_attention=any(isinstance(module, nn.MultiheadAttention) for module in metric.modules()),
             may_convolve=not type(metric).__module__.startswith(_NEVER_CONVOLVE),
+            has_stock_forward=getattr(type(metric).forward, "__wrapped__", None) is Metric.forward,
             update_ignores_settings=precision.update_ignores_settings(metric),
             split=chunking.split_for(metric),
         )
@@ -96,6 +98,7 @@ class CallState:
 
     was_used: bool = False
     in_forward: bool = False
+    in_steady_forward: bool = False
 
 
 class MetricRuntime:

@@ -10,6 +10,7 @@ import abc
 import copy
 import copyreg
 import functools
+import operator
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -111,7 +112,7 @@ def _wrapped_class(stock: type) -> type:
         _STOCK: stock,
         **{name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")},
         # Pickle writes the class that `__class__` gives, and only so can `torch.load(weights_only=True)` read it.
-        "__class__": property(_stock, lambda metric, cls: _set_type(metric, _wrapped_class(cls))),
+        "__class__": property(operator.attrgetter(_STOCK), lambda metric, cls: _set_type(metric, _wrapped_class(cls))),
         "__init__": functools.wraps(stock.__init__)(lambda *args, **kwargs: _init_as_stock(*args, **kwargs)),  # type: ignore[misc]
         "__getstate__": _state_for_stock,
         "__reduce_ex__": _reduce_to_stock,
