@@ -60,7 +60,7 @@ def test_ops_that_are_checked_in_part_raise_no_false_alarm(monkeypatch):
     monkeypatch.setattr(slices, "MAX_PART_BYTES", 60_000)
     with audit() as report:
         train(foreach=True)
-    assert report.ok and not report.unconfirmed and report.details["coverage"]["distinct_in_part"] > 20, str(report)
+    assert report.ok and not report.unconfirmed, str(report)
     assert all(re.search("too large|zeros|too few|rounding error", line) for line in report.unchecked), str(report)
 
 
@@ -142,7 +142,7 @@ optimizer = torch.optim.Adam(net.parameters(), foreach=True)
 with devicesafe.audit() if sys.argv[1] == "audit" else contextlib.nullcontext() as report:
     net(torch.randint(20000, (2048,))).log_softmax(1).mean().backward()
     optimizer.step()
-assert report is None or report.ok and report.details["coverage"]["distinct_in_part"] > 10, str(report)
+assert report is None or report.ok and not report.unchecked, str(report)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
     plain, audited = (

@@ -98,7 +98,7 @@ class Ledger:
             record.gave_only_zeros = True
             return
         record.is_checked = True
-        record.is_in_part |= not checked.is_whole
+        record.is_in_part |= not checked.sees_all
         if is_small:
             record.modules = (record.modules or set()) | {site.identity(call)}
 

@@ -28,6 +28,7 @@ from devicesafe._ops import spec_of
 from devicesafe._repair.remedies import Attempt
 from devicesafe._reports.data import Reproducer
 from devicesafe._text import escape_controls
+from devicesafe._verify import slices
 
 TRIAL_SECONDS = 60.0
 
@@ -43,7 +44,15 @@ def _make(failure: FailedCheck, remedy: Attempt | None) -> Reproducer:
     device = call.device
     name = re.sub(r"[^a-z0-9]+", "-", f"{device.type}-{call.name.removeprefix('aten::')}".lower()).strip("-")
     kept = tensors_in([call[argument] for argument in spec_of(call.op).float32_arguments])
-    samples = inputs.tensors
+    samples, sampled = inputs.tensors, slices.keyed_arguments(inputs)
+    # The sample of an op on lists has one tensor of each.
+    values = [
+        sampled.get(key, sampled.get((key[0], 0)) if isinstance(key, tuple) else None)
+        for key in slices.keyed_arguments(call)
+    ]
+    fills = {
+        id(tensor): _fill(each) for tensor, each in zip(slices.keyed_arguments(call).values(), values, strict=True)
+    }
     render = functools.partial(
         _render,
         name=name,
@@ -52,8 +61,8 @@ def _make(failure: FailedCheck, remedy: Attempt | None) -> Reproducer:
         start_code=devices.start_code(device.type),
         limit=_limit(call),
         layouts=[
-            (tuple(tensor.shape), tensor.stride(), min(tensor.storage_offset(), 64), tensor.dtype, _fill(values))
-            for tensor, values in zip(call.tensors, samples, strict=True)
+            (tuple(tensor.shape), tensor.stride(), min(tensor.storage_offset(), 64), tensor.dtype, fills[id(tensor)])
+            for tensor in call.tensors
         ],
         float32=[index for index, tensor in enumerate(call.tensors) if any(tensor is each for each in kept)],
         body=_body(call),
@@ -78,9 +87,9 @@ def _limit(call: Call) -> float:
     return 3 * eps if eps > 1e-4 else max(eps, 2.0**-23) * (30 if spec_of(call.op).is_elementwise else 500)
 
 
-def _fill(values: Tensor) -> tuple[str, float, float]:
+def _fill(values: Tensor | None) -> tuple[str, float, float]:
     """Say how to make values like these. Only their order of magnitude is passed on."""
-    if values.numel() == 0 or values.is_complex():
+    if values is None or values.numel() == 0 or values.is_complex():
         return ("normal", 0, 1)
     if not values.is_floating_point():
         low, high = int(values.min()), int(values.max())

@@ -3,9 +3,35 @@
 Each module registers the `OpSpec` of one family of ops. An op that none of them names needs nothing special.
 """
 
-from devicesafe._ops import attention, convolution, linear, losses, norms, optimizers, recurrent, reductions, results
+from devicesafe._ops import (
+    attention,
+    convolution,
+    embeddings,
+    factors,
+    indexing,
+    linear,
+    losses,
+    norms,
+    optimizers,
+    recurrent,
+    reductions,
+    results,
+)
 from devicesafe._ops.spec import OpSpec, backward_of, spec_named, spec_of
 
 __all__ = ["OpSpec", "backward_of", "spec_named", "spec_of"]
 
-_FAMILIES = (attention, convolution, linear, losses, norms, optimizers, recurrent, reductions, results)
+_FAMILIES = (
+    attention,
+    convolution,
+    embeddings,
+    factors,
+    indexing,
+    linear,
+    losses,
+    norms,
+    optimizers,
+    recurrent,
+    reductions,
+    results,
+)

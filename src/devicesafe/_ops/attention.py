@@ -12,7 +12,7 @@ from devicesafe._dispatch.call import Call
 from devicesafe._ops import common
 from devicesafe._ops.spec import Cut, Round, Shapes, aligned, of_full_rank, rank_of, register
 
-_SCORES_AT_ONCE = 1 << 21  # elements of the attention matrix
+_SCORES_AT_ONCE = 1 << 19  # elements of the attention matrix
 _SCRATCH_PER_SCORE = 56  # bytes, in float64
 
 NAMES = [
@@ -94,10 +94,17 @@ def _summed_like(gradient: Tensor, shared: Tensor) -> Tensor:
 def _cuts(call: Call, shapes: Shapes) -> list[Cut]:
     if rank_of(shapes) != 4:
         return []
-    masks = ["attn_mask", "attn_bias"]
-    axes = [aligned(shapes, -4)]
-    if shapes["query"][1] == shapes["key"][1]:
-        axes.append(aligned(shapes, -3, [*of_full_rank(shapes), *masks]))
+    is_backward = call.name.endswith("backward")
+    axes = []
+    for dim in (-4, -3):  # the batch, and the heads
+        axis = aligned(shapes, dim, [*of_full_rank(shapes), "attn_mask", "attn_bias"])
+        is_shared = any(
+            shapes[key][dim] < shapes["query"][dim] and shapes[key][dim] == 1 for key in axis if isinstance(key, int)
+        )
+        if not (is_backward and is_shared):  # else a gradient is a sum over the axis
+            axes.append(axis)
+    if not is_backward and not call["is_causal"]:
+        axes.append(aligned(shapes, -2, ["query", 0, "attn_mask", "attn_bias"]))
     return [Cut(axes)]
 
 
@@ -118,6 +125,7 @@ for _name in NAMES:
         [_name, f"{_name}_backward"],
         main_argument="query",
         cuts=_cuts,
+        unread=("logsumexp",),
         scratch_bytes=_scratch_bytes,
         remedies={"attention": common.by_reference},
     )

@@ -3,39 +3,80 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from devicesafe._dispatch.call import Call
 from devicesafe._ops import common
-from devicesafe._ops.spec import Axis, Cut, Round, Shapes, of_full_rank, only_gradients, rank_of, register
+from devicesafe._ops.spec import (
+    Axis,
+    Cut,
+    Fold,
+    Identity,
+    Round,
+    Shapes,
+    of_full_rank,
+    only_gradients,
+    rank_of,
+    register,
+)
 
 aten = torch.ops.aten
+_LEAST_PROJECTED = 4  # items of a batch, for their weighted sum to save much work
 
 
-def _mixes_all_channels(call: Call) -> bool:
-    return call["groups"] == 1 and not call["transposed"]
+def _is_depthwise(call: Call) -> bool:
+    return call["groups"] > 1 and not call["transposed"] and call["weight"].shape[1] == 1
+
+
+def _channel_dims(call: Call) -> tuple[int, int]:
+    """Return the weight's dimensions for the channels that come in, and for those that go out."""
+    return (0, 1) if call["transposed"] else (1, 0)
 
 
 def _convolution_cuts(call: Call, shapes: Shapes) -> list[Cut]:
-    axes: list[Axis] = [{"input": 0, 0: 0}]
-    if _mixes_all_channels(call):
-        axes.append({"weight": 0, "bias": 0, 0: 1})
-    return [Cut(axes)]
+    batch: Axis = {"input": 0, 0: 0}
+    if _is_depthwise(call):
+        return [Cut([batch, {"input": 1, "weight": 0, "bias": 0, 0: 1}], linear=batch, addend="bias")]
+    if call["groups"] > 1:
+        return [Cut([batch], linear=batch, addend="bias")]
+    inward, outward = _channel_dims(call)
+    out_channels: Axis = {"weight": outward, "bias": 0, 0: 1}
+    linear = batch if shapes["input"][0] >= _LEAST_PROJECTED else out_channels
+    return [Cut([batch, out_channels], linear=linear, fold=Fold([{"input": 1, "weight": inward}]), addend="bias")]
 
 
 def _convolution_backward_cuts(call: Call, shapes: Shapes) -> list[Cut]:
     batch: Axis = {"input": 0, "grad_output": 0, 0: 0}
-    if not _mixes_all_channels(call):
-        return [only_gradients(call, (0,), [batch])]
-    in_channels: Axis = {"input": 1, "weight": 1, 0: 1, 1: 1}
-    out_channels: Axis = {"grad_output": 1, "weight": 0, 1: 0, 2: 0}
-    return [only_gradients(call, (0,), [batch, in_channels]), only_gradients(call, (1, 2), [in_channels, out_channels])]
+    over_batch = Fold([{"input": 0, "grad_output": 0}])
+    if call["groups"] > 1:
+        channels: list[Axis] = (
+            [{"input": 1, "grad_output": 1, "weight": 0, 0: 1, 1: 0, 2: 0}] if _is_depthwise(call) else []
+        )
+        return [
+            only_gradients(call, (0,), [batch, *channels], batch),
+            only_gradients(call, (1, 2), channels, None, over_batch),
+        ]
+    inward, outward = _channel_dims(call)
+    in_channels: Axis = {"input": 1, "weight": inward, 0: 1, 1: inward}
+    out_channels: Axis = {"grad_output": 1, "weight": outward, 1: outward, 2: 0}
+    linear = batch if shapes["input"][0] >= _LEAST_PROJECTED else in_channels
+    return [
+        only_gradients(call, (0,), [batch, in_channels], linear, Fold([{"grad_output": 1, "weight": outward}])),
+        only_gradients(call, (1, 2), [in_channels, out_channels], out_channels, over_batch),
+    ]
 
 
-def _with_bias_sizes(call: Call) -> Call:
+def _with_sizes(call: Call) -> Call:
+    if _is_depthwise(call):
+        call = call.replace(groups=call["input"].shape[1])
     return call.replace(bias_sizes=[call["grad_output"].shape[1]]) if call["bias_sizes"] else call
+
+
+def _with_input_size(call: Call) -> Call:
+    return call.replace(input_size=[*call["grad_output"].shape[:2], *call["input_size"][2:]])
 
 
 def _unfolded_input_bytes(call: Call, shapes: Shapes) -> int:
@@ -58,6 +99,14 @@ def _max_pool2d_backward(call: Call, rounded: Round) -> Tensor:
     return aten.max_pool2d_with_indices_backward(call["grad_output"], call["self"], *window, indices)
 
 
+def _indices_point_at_maxima(call: Call, outputs: list[Tensor]) -> Iterator[Identity]:
+    image_dims = 3 if "3d" in call.name else 2
+    x, values, indices = (tensor.flatten(-image_dims) for tensor in (call["self"], *outputs[:2]))
+    inside = indices.clamp(0, x.shape[-1] - 1)
+    yield Identity("its saved indices should lie inside the input", indices, inside)
+    yield Identity("its saved indices should point at the maxima", x.gather(-1, inside), values)
+
+
 def _by_batch_and_channel(call: Call, shapes: Shapes) -> list[Cut]:
     """Cut the dimensions in front of the image. An input may lack the batch."""
     image_dims = next(int(letter) for letter in call.name if letter in "123")
@@ -66,10 +115,10 @@ def _by_batch_and_channel(call: Call, shapes: Shapes) -> list[Cut]:
 
 register("convolution convolution_overrideable", cuts=_convolution_cuts)
 register("convolution_backward convolution_backward_overrideable", cuts=_convolution_backward_cuts)
-register("convolution_backward", fit_arguments=_with_bias_sizes)
 register(
     "convolution convolution_backward convolution_overrideable convolution_backward_overrideable",
     uses_tf32="conv",
+    fit_arguments=_with_sizes,
     scratch_bytes=_unfolded_input_bytes,
 )
 register("convolution_overrideable", reference=_convolution)
@@ -86,7 +135,9 @@ register([*_POOLS, *(f"{name}_backward" for name in _POOLS), *_RESIZES], cuts=_b
 register(
     "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d",
     compared=lambda call: [0],
+    identities=_indices_point_at_maxima,
 )
+register([f"{name}_backward" for name in _RESIZES], cuts=_by_batch_and_channel, fit_arguments=_with_input_size)
 register(
     "max_pool2d_backward",
     reference=_max_pool2d_backward,

@@ -1,4 +1,4 @@
-"""Matmuls, Linear as mps has it, and embeddings."""
+"""Matmuls, and Linear as mps has it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from devicesafe._dispatch.call import Call, Kernel, tensors_in
-from devicesafe._ops.spec import Axis, Cut, Key, Round, Shapes, aligned, only_gradients, rank_of, register
+from devicesafe._ops.spec import Axis, Cut, Fold, Key, Round, Shapes, aligned, only_gradients, rank_of, register
 from devicesafe._placement import move, store
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
@@ -71,21 +71,28 @@ def _linear_reference(call: Call, rounded: Round) -> Tensor:
 def _matmul_cuts(call: Call, shapes: Shapes) -> list[Cut]:
     left, right = _OPERANDS[call.name.removeprefix("aten::").removesuffix("_")]
     outputs: list[Key] = [0, "out"] if left == "self" else [0, "out", "self"]
-    return [Cut([aligned(shapes, -2, [left, *outputs]), aligned(shapes, -1, [right, *outputs]), aligned(shapes, -3)])]
+    rows, columns = aligned(shapes, -2, [left, *outputs]), aligned(shapes, -1, [right, *outputs])
+    linear = rows if shapes[left][-2] >= shapes[right][-1] else columns
+    addend = None if left == "self" else "self"
+    return [Cut([aligned(shapes, -3), rows, columns], linear=linear, fold=Fold([{left: -1, right: -2}]), addend=addend)]
 
 
 def _linear_cuts(call: Call, shapes: Shapes) -> list[Cut]:
     if len(shapes["weight"]) != 2 or call.written:
         return []
-    rows = [aligned(shapes, -dim, ["input", 0]) for dim in range(2, rank_of(shapes) + 1)]
-    return [Cut([*rows, {"weight": 0, "bias": -1, 0: -1}])]
+    rows = [aligned(shapes, -dim, ["input", 0]) for dim in range(rank_of(shapes), 1, -1)]
+    out_features: Axis = {"weight": 0, "bias": -1, 0: -1}
+    return [Cut([*rows, out_features], linear=out_features, fold=Fold([{"input": -1, "weight": 1}]), addend="bias")]
 
 
 def _linear_backward_cuts(call: Call, shapes: Shapes) -> list[Cut]:
-    rows = [aligned(shapes, -dim, ["self", "grad_output", 0]) for dim in range(2, rank_of(shapes) + 1)]
+    rows = [aligned(shapes, -dim, ["self", "grad_output", 0]) for dim in range(rank_of(shapes), 1, -1)]
     in_features: Axis = {"self": -1, "weight": 1, 0: -1, 1: 1}
     out_features: Axis = {"grad_output": -1, "weight": 0, 1: 0, 2: 0}
-    return [only_gradients(call, (0,), [*rows, in_features]), only_gradients(call, (1, 2), [in_features, out_features])]
+    return [
+        only_gradients(call, (0,), [*rows, in_features], in_features, Fold([{"grad_output": -1, "weight": 0}])),
+        only_gradients(call, (1, 2), [in_features, out_features], out_features, Fold(rows)),
+    ]
 
 
 register(_OPERANDS, cuts=_matmul_cuts)
@@ -109,10 +116,3 @@ register(
     },
     reproducer="    return gradients(F.linear, [t[0], t[2], t[2][:, 0].clone()], [t[1]])",
 )
-register(
-    "embedding embedding_dense_backward",
-    cuts=lambda call, shapes: [Cut([{"weight": 1, "grad_output": -1, 0: -1}])],
-    uses_tf32="never",
-)
-register("_embedding_bag _embedding_bag_forward_only", compared=lambda call: [0])
-register("_embedding_bag_backward _embedding_bag_dense_backward", reads_opaque_state=True)

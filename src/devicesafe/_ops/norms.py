@@ -1,6 +1,8 @@
-"""Batch, layer and RMS norms."""
+"""Batch, layer, group and RMS norms."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -8,7 +10,18 @@ from torch import Tensor
 from devicesafe._dispatch import copies
 from devicesafe._dispatch.call import Call
 from devicesafe._ops import common
-from devicesafe._ops.spec import Cut, Round, Shapes, of_full_rank, only_gradients, rank_of, register
+from devicesafe._ops.spec import (
+    Axis,
+    Cut,
+    Fold,
+    Identity,
+    Round,
+    Shapes,
+    of_full_rank,
+    only_gradients,
+    rank_of,
+    register,
+)
 
 aten = torch.ops.aten
 
@@ -20,6 +33,42 @@ def _vendor_batch_norm(call: Call, rounded: Round) -> tuple[Tensor, ...]:
 def _vendor_batch_norm_backward(call: Call, rounded: Round) -> tuple[Tensor, ...]:
     x, grad, *statistics = call.args[:7]  # what cuDNN calls save_var is the inverse standard deviation
     return aten.native_batch_norm_backward(grad, x, *statistics, True, call["epsilon"], [True] * 3)
+
+
+def _by_channel_rows(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).flatten(1)
+
+
+def _is_a_variance(saved: Tensor, variance: Tensor, eps: float) -> bool:
+    """Return whether a batch norm saved the variance, as mps does, and not the inverse standard deviation."""
+    return bool((saved - variance).abs().sum() < (saved - (variance + eps).rsqrt()).abs().sum())
+
+
+def _saved_statistics_fit(call: Call, outputs: list[Tensor]) -> Iterator[Identity]:
+    if call["training"] is False or "no_" in call.name or call["input"].numel() == 0:
+        return
+    eps = call["epsilon"] if call["eps"] is None else call["eps"]
+    variance, mean = torch.var_mean(_by_channel_rows(call["input"]), 1, correction=0)
+    size = (variance + eps + mean.square()).sqrt()
+    yield Identity(
+        "the mean that it saves for backward should be its input's",
+        1 + (outputs[1] - mean) / size,
+        torch.ones_like(size),
+    )
+    spread = (outputs[2] + eps).rsqrt() if _is_a_variance(outputs[2], variance, eps) else outputs[2]
+    yield Identity(
+        "the spread that it saves for backward should be its input's",
+        spread * (variance + eps).sqrt(),
+        torch.ones_like(size),
+    )
+
+
+def _batch_norm_backward(call: Call, rounded: Round) -> object:
+    saved, eps = call["save_invstd"], call["eps"]
+    if call["train"] and saved is not None and call["input"].numel() > 0:
+        if _is_a_variance(saved, _by_channel_rows(call["input"]).var(1, correction=0), eps):
+            return call.replace(save_invstd=(saved + eps).rsqrt()).run()
+    return call.run()
 
 
 def _batch_norm_backward_reduce(call: Call, rounded: Round) -> tuple[Tensor | None, ...]:
@@ -58,7 +107,30 @@ def _by_row(call: Call, shapes: Shapes) -> list[Cut]:
     axes = [dict.fromkeys(of_full_rank(shapes), dim) for dim in outer]
     if not axes:
         return []
-    return [Cut(axes) if call["output_mask"] is None else only_gradients(call, (0,), axes)]
+    if call["output_mask"] is None:
+        return [Cut(axes)]
+    # Given the saved statistics, the gradients of the weight and the bias take each column by itself.
+    inner = -len(call["normalized_shape"])
+    columns: Axis = dict.fromkeys(("grad_out", "input", "weight", "bias", 1, 2), inner)
+    return [only_gradients(call, (0,), axes), only_gradients(call, (1, 2), [columns], None, Fold(axes))]
+
+
+def _with_normalized_shape(call: Call) -> Call:
+    return call.replace(normalized_shape=list(call["input"].shape[-len(call["normalized_shape"]) :]))
+
+
+def _group_norm_cuts(call: Call, shapes: Shapes) -> list[Cut]:
+    batch: Axis = dict.fromkeys(("input", "grad_out", "mean", "rstd", 0), 0)
+    if call["output_mask"] is None:
+        return [Cut([batch | {1: 0, 2: 0}])]
+    return [only_gradients(call, (0,), [batch]), only_gradients(call, (1, 2), [], None, Fold([batch]))]
+
+
+def _saved_rms_fits(call: Call, outputs: list[Tensor]) -> Iterator[Identity]:
+    x = call["input"].flatten(-len(call["normalized_shape"]))
+    if call["eps"] is not None and outputs[1].numel() * x.shape[-1] == x.numel():
+        product = outputs[1].reshape(x.shape[:-1]) * (x.square().mean(-1) + call["eps"]).sqrt()
+        yield Identity("the spread that it saves for backward should be its input's", product, torch.ones_like(product))
 
 
 def _rms_norm(call: Call, rounded: Round) -> tuple[Tensor]:
@@ -84,7 +156,8 @@ _BATCH_NORMS = (
 )
 _NORM = "    norm = lambda x, w: F.batch_norm(x, None, None, w, training=True, eps={epsilon})  # noqa: E731\n"
 
-register(_BATCH_NORMS, compared=lambda call: [0])
+register(_BATCH_NORMS, compared=lambda call: [0], identities=_saved_statistics_fit)
+register("native_batch_norm_backward", reference=_batch_norm_backward)
 register(
     f"{_BATCH_NORMS} native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward "
     "batch_norm_backward batch_norm_stats batch_norm_elemt batch_norm_backward_reduce batch_norm_backward_elemt",
@@ -103,14 +176,23 @@ register(
     remedies={"upcast": lambda call, kernel: kernel(copies.in_float32(call))},  # its sums are float32 in any case
 )
 
-register("native_layer_norm native_layer_norm_backward", cuts=_by_row)
+register(
+    "native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward",
+    cuts=_by_row,
+    fit_arguments=_with_normalized_shape,
+)
+register(
+    "native_group_norm native_group_norm_backward",
+    cuts=_group_norm_cuts,
+    fit_arguments=lambda call: call.replace(N=len(call["input"])),
+)
 register(
     "native_layer_norm_backward",
     reference=_layer_norm_backward,
     main_argument="input",
     remedies={"unfused": common.by_reference},
 )
-register("_fused_rms_norm", reference=_rms_norm, values=1)
+register("_fused_rms_norm", reference=_rms_norm, values=1, identities=_saved_rms_fits)
 register("_fused_rms_norm_backward", reference=_rms_norm_backward)
 register(
     "native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm "

@@ -54,4 +54,4 @@ register(
 register("_amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_", depends_on_dtype=True)
 register("_fused_sgd_", remedies={"patch": _patched_sgd}, needs_repair=_sgd_needs_repair)
 register("_foreach_zero", makes_constants=True)
-register("_foreach_norm _foreach_max", uses_tf32="never")
+register("_foreach_norm _foreach_max", uses_tf32="never", acts_on_each=True)

@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 from devicesafe._dispatch.call import Call
 from devicesafe._ops import common
-from devicesafe._ops.spec import Round, Shapes, register
+from devicesafe._ops.spec import Axis, Cut, Fold, Key, Round, Shapes, register
 
 aten = torch.ops.aten
+_SAVED = ("z_state", "cell_state_fwd", "layersOutputs", "output", "hy_", "cy_", "workspace", "reserve", "weight_buf")
 _GRADS = ("grad_output", "grad_hy", "grad_cy")
 
 
@@ -100,6 +101,24 @@ def _fused_gru_cell(call: Call, rounded: Round) -> tuple[Tensor]:
     return (candidate + (keep + h_keep).sigmoid() * (call["hx"] - candidate),)
 
 
+def _by_batch(call: Call, shapes: Shapes) -> list[Cut]:
+    """Cut by sequence. The gradients of the weights are sums over the batch."""
+    if call["batch_sizes"]:
+        return []
+    is_one_layer = call.name.startswith("aten::mkldnn")  # its input is time-first, and its states have no layers
+    sequence_dim = 0 if call["batch_first"] and not is_one_layer else 1
+    sequences: list[Key] = ["input", "grad_y", "grad_output", 0]
+    states: list[Key] = ["hx", "cx", ("hx", 0), ("hx", 1), "hx_", "cx_", "cx_tmp", "grad_hy", "grad_cy"]
+    is_backward = call.name.endswith("backward")
+    state_results = (5, 6) if is_one_layer and is_backward else (1, 2)
+    batch: Axis = dict.fromkeys(sequences, sequence_dim)
+    batch |= {key: -2 for key in (*states, *state_results) if len(shapes.get(key, ())) >= 2}
+    if not is_backward:
+        return [Cut([batch])]
+    weights = tuple(key for key in shapes if isinstance(key, int) and key not in (0, *state_results))
+    return [Cut([batch], dropped=weights), Cut([], dropped=(0, *state_results), fold=Fold([batch]))]
+
+
 def _scratch_bytes(call: Call, shapes: Shapes) -> int:
     gates = max((shape[0] for key, shape in shapes.items() if len(shape) == 2 and key != "input"), default=1)
     return 80 * math.prod(shapes["input"][:-1]) * gates * (call["num_layers"] or 1)
@@ -115,7 +134,14 @@ for _forward, _backward, _references in (
     ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", (_onednn_layer, _onednn_layer_backward)),
     ("_cudnn_rnn", "_cudnn_rnn_backward", (_cudnn_rnn, _cudnn_rnn_backward)),
 ):
-    register([_forward, _backward], main_argument="input", uses_tf32="conv", scratch_bytes=_scratch_bytes)
+    register(
+        [_forward, _backward],
+        main_argument="input",
+        uses_tf32="conv",
+        scratch_bytes=_scratch_bytes,
+        cuts=_by_batch,
+        unread=_SAVED,
+    )
     register(_forward, reference=_references[0], values=3, repaired_above_autograd=True)
     register(_backward, reference=_references[1], forward=f"aten::{_forward}")
 

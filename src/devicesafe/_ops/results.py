@@ -1,18 +1,18 @@
-"""Ops whose results are not simply the reference's: empty memory, factors, races between writes, and random draws."""
+"""Ops whose results are not simply the reference's: empty memory, races between writes, and random draws."""
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
 from devicesafe._dispatch.call import Call
-from devicesafe._ops.spec import register
+from devicesafe._ops.spec import Cut, Shapes, register
 
 _RACE = "it writes some places twice, and either write may win"
 
 
-def _eigenvalues_in_order(call: Call, result: Tensor) -> Tensor:
-    return torch.stack([result.real.sort().values, result.imag.sort().values])
+def _by_result(call: Call, shapes: Shapes) -> list[Cut]:
+    """Cut an op that fills a new tensor of a given `size`."""
+    return [] if call.written else [Cut([{0: dim} for dim in range(len(shapes[0]))])]
 
 
 def _unique_results(call: Call) -> list[int]:
@@ -63,6 +63,11 @@ register(
     f"{_CONSTANTS} _to_copy copy clone masked_fill where native_dropout bernoulli rand_like randn_like",
     is_elementwise=True,
 )
+register(
+    "hardswish hardswish_backward hardtanh_backward hardsigmoid_backward leaky_relu_backward elu_backward "
+    "mish_backward softplus_backward floor_divide gelu gelu_backward",
+    is_elementwise=True,
+)
 register("_to_copy copy", why_undefined=_cast_out_of_range)
 register("nan_to_num nextafter frexp histc", depends_on_dtype=True)
 register("histc", why_undefined=lambda call: "its bins differ from the CPU's, which rounding at an edge can cause")
@@ -72,12 +77,9 @@ register("scatter", why_undefined=_scatter_race)
 register("index_copy put", why_undefined=_repeated_index_race)
 register("_unique2 unique_dim unique_consecutive unique_dim_consecutive", compared=_unique_results)
 
-register("_linalg_eigh linalg_eig _linalg_det _linalg_solve_ex linalg_lstsq", compared=lambda call: [0])
-register("_linalg_svd", compared=lambda call: [1])
-register("_linalg_slogdet", compared=lambda call: [0, 1])
-register("linalg_qr geqrf", compared=lambda call: [])
-register("linalg_eigvals _linalg_eigvals linalg_eig", in_order=_eigenvalues_in_order)
-
+register("zeros ones full new_zeros new_ones new_full rand randn randint", cuts=_by_result, size_argument="size")
+register("new_zeros new_ones new_full", unread=("self",))
+register("uniform normal exponential randint_like", is_elementwise=True)
 register("native_dropout", distribution="dropout")
 register("bernoulli", distribution="bernoulli")
 register("uniform rand rand_like", distribution="uniform")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from devicesafe._compat.dispatcher import OpOverload
@@ -17,7 +18,8 @@ Round = Callable[[Tensor], Tensor]
 Key = str | int | tuple[str, int]  # an argument's name, a result's position, or (name, index) for one in a list
 Shapes = Mapping[Key, tuple[int, ...]]
 # A dimension along which results depend only on the same indices of the inputs, such as a convolution's batch. It maps
-# each tensor that has the axis to the dimension that it is there.
+# each tensor that has the axis to the dimension that it is there. A tensor may have several indices for each of
+# another's, as the heads of a query do for those of its key.
 Axis = dict[Key, int]
 Distribution = Literal["dropout", "bernoulli", "uniform", "normal", "exponential", "permutation", "integers"]
 
@@ -27,12 +29,34 @@ def unrounded(tensor: Tensor) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
+class Fold:
+    """The axes that a result is summed over. Its reference can be built up from pieces along them."""
+
+    axes: list[Axis]
+    merge: Callable[[Tensor, Tensor], Tensor] = torch.add  # the results of two pieces
+    is_mean: bool = False
+    changes: Mapping[str, object] = dataclasses.field(default_factory=dict)  # to the arguments of each piece
+    scale: float = 1.0  # of the merged result
+
+
+@dataclasses.dataclass(frozen=True)
 class Cut:
     """A way to check some of a large call's outputs on a part of its inputs."""
 
     axes: list[Axis]
     dropped: tuple[Key, ...] = ()  # the outputs that such a part says nothing about
     changes: Mapping[str, object] = dataclasses.field(default_factory=dict)  # to the other arguments
+    linear: Axis | None = None  # an axis along which a weighted sum of the inputs gives that of the outputs
+    fold: Fold | None = None
+    addend: str | None = None  # the argument that is added to each result once, such as a bias
+
+
+class Identity(NamedTuple):
+    """Two tensors that are equal if an op's results are right. `claim` says so in words."""
+
+    claim: str
+    left: Tensor
+    right: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,15 +78,22 @@ class OpSpec:
 
     # ---- which of its results can be compared
     compared: Callable[[Call], Iterable[int]] | None = None  # their positions, if not all
+    # What the others must satisfy. It gets the call and its outputs, both in float64.
+    identities: Callable[[Call, list[Any]], Iterable[Identity]] | None = None
+    unjudged: str | None = None  # what is neither compared, nor in an identity, nor judged through a backward op
     in_order: Callable[[Call, Tensor], Tensor] | None = None  # sorts a result whose order is not promised
     ties: Literal["indices", "values and indices"] | None = None
     why_undefined: Callable[[Call], str | None] | None = None  # why torch promises no result for these arguments
     depends_on_dtype: bool = False  # by definition, so that float64 is no reference
-    reads_opaque_state: bool = False  # in the device's own layout, and has no `reference` that does without it
+    overrules_cpu: bool = False  # its `reference` does, since the CPU's kernel is known to be wrong for some calls
 
     # ---- how a large call is checked
     cuts: Callable[[Call, Shapes], list[Cut]] | None = None
     fit_arguments: Callable[[Call], Call] | None = None  # mends the sizes among the arguments of a cut call
+    size_argument: str | None = None  # the one that gives the result's shape
+    unread: tuple[str, ...] = ()  # the arguments whose values its reference does without, such as saved state
+    acts_on_each: bool = False  # of the tensors in its lists, with one result for each
+    condensed: Callable[[Call], Call] | None = None  # makes a small call with the same result, on the device
     scratch_bytes: Callable[[Call, Shapes], int] | None = None  # that its float64 reference needs
 
     # ---- how it is repaired and reported
@@ -96,7 +127,9 @@ def spec_of(op: OpOverload) -> OpSpec:
     if not name.startswith("aten::"):
         return OpSpec(computes_nothing=name.startswith(("profiler::", "prim::")))
     if is_pointwise or spec.is_elementwise:
-        return dataclasses.replace(spec, is_elementwise=True, uses_tf32="never", cuts=elementwise_cuts)
+        return dataclasses.replace(
+            spec, is_elementwise=True, uses_tf32="never", cuts=elementwise_cuts, acts_on_each=True
+        )
     return spec
 
 
@@ -122,18 +155,23 @@ def aligned(shapes: Shapes, dim: int, keys: Iterable[Key] | None = None) -> Axis
     return {key: dim for key in (shapes if keys is None else keys) if len(shapes.get(key, ())) >= -dim}
 
 
-def only_gradients(call: Call, wanted: tuple[int, ...], axes: list[Axis]) -> Cut:
-    """Return a cut that asks a backward op for some of its three gradients."""
+def only_gradients(
+    call: Call, wanted: tuple[int, ...], axes: list[Axis], linear: Axis | None = None, fold: Fold | None = None
+) -> Cut:
+    """Return a cut that asks a backward op for some of its gradients."""
     mask = [is_asked and position in wanted for position, is_asked in enumerate(call["output_mask"])]
-    return Cut(axes, tuple(position for position in range(3) if position not in wanted), {"output_mask": mask})
+    dropped = tuple(position for position in range(3) if position >= len(mask) or not mask[position])
+    return Cut(axes, dropped, {"output_mask": mask}, linear, fold)
 
 
 def elementwise_cuts(call: Call, shapes: Shapes) -> list[Cut]:
-    """Cut along every dimension. An op on lists of tensors is as many ops as the lists are long."""
-    if not any(isinstance(key, tuple) for key in shapes):
-        return [Cut([aligned(shapes, -dim) for dim in range(1, rank_of(shapes) + 1)])]
-    groups: dict[Key, list[Key]] = {}
-    for key in shapes:
-        groups.setdefault(key[1] if isinstance(key, tuple) else key, []).append(key)
-    axes = [aligned(shapes, -dim, keys) for keys in groups.values() for dim in range(1, rank_of(shapes) + 1)]
+    """Cut along every dimension."""
+    axes = [aligned(shapes, -dim) for dim in range(rank_of(shapes), 0, -1)]
     return [Cut(axes, dropped=("found_inf",))]  # it speaks of the whole of every tensor
+
+
+def all_dims_but(shapes: Shapes, *dims: int) -> list[Axis]:
+    """Return an axis for each other dimension of the tensors that have the most."""
+    rank = rank_of(shapes)
+    along = {dim % max(rank, 1) for dim in dims}
+    return [dict.fromkeys(of_full_rank(shapes), dim) for dim in range(rank) if dim not in along]

@@ -14,15 +14,18 @@ from torch import Tensor
 from devicesafe._compat import arithmetic, devices
 from devicesafe._dispatch.call import Call, Kernel, tensors_in
 from devicesafe._dispatch.mode import suspended
+from devicesafe._dispatch.retry_on_cpu import is_out_of_memory
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
 from devicesafe._placement import store
 from devicesafe._text import brief
+from devicesafe._verify.large import Judged
 from devicesafe._verify.lazy_values import LazyValues, asked_for
 from devicesafe._verify.snapshot import Snapshot
 from devicesafe._verify.verdict import Verdict, unchecked
 
 SMALL_CALL = 1 << 16  # elements
+_NOT_RUN = object()
 
 
 @dataclasses.dataclass
@@ -35,6 +38,7 @@ class CheckedCall:
     inputs: Call | None = None  # host copies of the arguments as they were, or of a part; None if it was not judged
     is_whole: bool = True
     undo: Callable[[], bool] = lambda: False
+    sees_all: bool = True  # whether every element of the result was looked at
 
 
 def why_not_checkable(call: Call) -> Verdict | None:
@@ -60,7 +64,7 @@ def reduced_precision(call: Call, device_type: str) -> arithmetic.Reduced | None
 class Checker:
     """Runs calls, and judges each against float64 on its own inputs. A check that breaks never ends the run.
 
-    `charge` is told the seconds that checks take. With `keep_backups`, larger in-place calls can be undone.
+    `charge` is told the seconds that checks take. With `keep_backups`, more calls can be undone.
     `tf32_device` is the kind of device whose TF32 switches hold, if not the op's own. A checker that `follows_step`
     is shown every op of a step, through `check` or `run_unchecked`, which makes checks cheap on a lazy device.
     """
@@ -84,10 +88,22 @@ class Checker:
             return self._check_alone(call, kernel)
         try:
             with self._own_work():
-                before = _host_copies(call) if _is_small_and_ordinary(call) else Snapshot(call, self._keep_backups)
+                before = (
+                    _host_copies(call) if _is_small_and_ordinary(call) else Snapshot(call, kernel, self._keep_backups)
+                )
         except Exception as error:
             return CheckedCall(call, kernel(call), _broken(error))
-        result = kernel(call)
+        try:
+            result = kernel(call)
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and isinstance(before, Snapshot) and before.holds_device_memory):
+                raise
+            if not _hidden(before.undo)() and len(call.written) > 1:
+                raise  # some of its tensors may be written already
+            result = _NOT_RUN
+        if result is _NOT_RUN:
+            del before  # its copies may be the memory that the op lacked
+            return CheckedCall(call, kernel(call), unchecked(Code.OP_TOO_LARGE, "the device had no memory to spare"))
         self._forget(call)
         if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors_in(result)):
             return CheckedCall(call, result, unchecked(Code.OP_UNSUPPORTED, "its result is sparse or nested"))
@@ -95,9 +111,8 @@ class Checker:
             with contextlib.suppress(Exception), self._own_work():
                 if (verdict := _agreement_with_cpu(call, result, before)) is not None:
                     return CheckedCall(call, result, verdict, before)
-            before = Snapshot(call, copies=before)
-        verdict = self._judge(before, result, kernel)
-        return CheckedCall(call, result, verdict, before.first_inputs, before.is_whole, _hidden(before.undo))
+            before = Snapshot(call, kernel, copies=before)
+        return _checked(call, result, self._judge(before, result, kernel), before.undo)
 
     def run_unchecked(self, call: Call, *, more_checks_follow: bool) -> object:
         """Run a call that is due no check."""
@@ -106,28 +121,29 @@ class Checker:
             return call.run()
         return self._check_alone(call, Call.run, judge=False).result
 
-    def _judge(self, snapshot: Snapshot, result: object, kernel: Kernel) -> Verdict:
+    def _judge(self, snapshot: Snapshot, result: object, kernel: Kernel) -> Judged:
         call = snapshot.call
         device_type = self._tf32_device or call.device.type
         try:
-            with self._own_work():
+            with self._own_work(), arithmetic.no_autocast():
                 reduced = reduced_precision(call, device_type)
-                verdict = snapshot.judge(result, reduced)
+                judged = snapshot.judge(result, reduced)
+                verdict = judged.verdict
                 if verdict.is_bad and reduced is not None and not call.written and not call.is_random:
                     # TF32 rounds inside an op too, where terms may cancel. Ask the device again, without it.
                     with arithmetic.exact_matmul(device_type), arithmetic.exact_conv(device_type), torch.no_grad():
-                        if not Snapshot(call).judge(kernel(call), None).is_bad:
+                        if not Snapshot(call, kernel).judge(kernel(call), None).verdict.is_bad:
                             why = f"{verdict.note}; it is right without {reduced.upper()}, so this is precision"
-                            return unchecked(Code.OP_INCONCLUSIVE, why)
-                return verdict
+                            return dataclasses.replace(judged, verdict=unchecked(Code.OP_INCONCLUSIVE, why))
+                return judged
         except Exception as error:
-            return _broken(error)
+            return Judged(_broken(error))
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
         started = time.perf_counter()
         try:
-            with suspended(hide_ops=True):
+            with suspended(hide_ops=True), torch.no_grad():
                 yield
         finally:
             self._charge(time.perf_counter() - started)
@@ -148,12 +164,12 @@ class Checker:
 
     def _check_alone(self, call: Call, kernel: Kernel, judge: bool = True) -> CheckedCall:
         """Run the call as the step would, and also alone on copies. Judge the second."""
-        snapshot, verdict = None, Verdict("unchecked")
+        snapshot = None
         try:
             with self._own_work():
                 backups = [tensor.clone() for tensor in call.written]
                 stand_in = self._lazy_values.stand_in(call)
-                snapshot = Snapshot(stand_in) if judge else None
+                snapshot = Snapshot(stand_in, kernel) if judge else None
                 result_alone = asked_for(call, kernel(stand_in))
         except Exception as error:
             self._forget(call)
@@ -165,8 +181,6 @@ class Checker:
         except Exception as error:
             self._forget(call)
             return CheckedCall(call, result, _broken(error))
-        if snapshot is not None:
-            verdict = self._judge(snapshot, result_alone, kernel)
 
         def undo() -> bool:
             self._forget(call)
@@ -175,8 +189,12 @@ class Checker:
             return True
 
         if snapshot is None:
-            return CheckedCall(call, result, verdict)
-        return CheckedCall(call, result, verdict, snapshot.first_inputs, snapshot.is_whole, _hidden(undo))
+            return CheckedCall(call, result, Verdict("unchecked"))
+        return _checked(call, result, self._judge(snapshot, result_alone, kernel), undo)
+
+
+def _checked(call: Call, result: object, judged: Judged, undo: Callable[[], bool]) -> CheckedCall:
+    return CheckedCall(call, result, judged.verdict, judged.inputs, judged.is_whole, _hidden(undo), judged.sees_all)
 
 
 def _is_small_and_ordinary(call: Call) -> bool:
@@ -184,7 +202,7 @@ def _is_small_and_ordinary(call: Call) -> bool:
     spec = spec_of(call.op)
     if call.device.type == "cpu" or call.device.type in devices.LAZY or call.is_random:
         return False
-    if spec.reference is not None or spec.reads_opaque_state:
+    if spec.reference is not None or spec.unjudged is not None:
         return False
     # A 16-bit kernel may be slow on the CPU.
     is_quick = all(tensor.dtype not in (torch.float16, torch.bfloat16) for tensor in call.tensors)

@@ -14,10 +14,10 @@ from devicesafe._dispatch.call import Call
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
 from devicesafe._text import dtype_name
-from devicesafe._verify import random_draws, tolerance
+from devicesafe._verify import identities, random_draws, tolerance
 from devicesafe._verify.references import NoReferenceError, Outputs, References, is_inexact
 from devicesafe._verify.ties import is_a_tie
-from devicesafe._verify.verdict import Verdict, unchecked, worst, wrong
+from devicesafe._verify.verdict import Gap, Verdict, unchecked, worst, wrong
 
 _FAR_WORSE = 30  # times the CPU's error; a device beyond that is to blame even where the CPU fails too
 _GROSS = 0.25  # of the result's norm; no choice of algorithm explains so much between two runs on the CPU
@@ -28,8 +28,6 @@ def judge(call: Call, actual: Outputs, *, reduced: Reduced | None = None, ran_on
 
     `reduced` is the format that the settings let the call round its float32 inputs to.
     """
-    if spec_of(call.op).reads_opaque_state:
-        return unchecked(Code.OP_NO_REFERENCE, "it reads state in the device's own layout")
     with arithmetic.exact_cpu(), torch.no_grad():
         if call.is_random:
             return random_draws.judge_draw(call, actual)
@@ -51,7 +49,11 @@ class _Judge:
             first = self._first_opinion(actual, position)
             if first is not None:
                 verdicts.append(first if first.status == "ok" else self._reconsider(first, actual, position))
-        return worst(verdicts)
+        verdict = worst([*verdicts, *identities.judge_identities(self._call, actual, self._references)])
+        if self._spec.unjudged is None:
+            return verdict
+        gap = Gap(Code.OP_PARTLY_CHECKED, f"{self._spec.unjudged} differ by device, and were not judged")
+        return dataclasses.replace(verdict, gaps=(*verdict.gaps, gap))
 
     def _compared_positions(self, actual: Outputs) -> list[int]:
         everything = range(len(actual))
@@ -107,15 +109,20 @@ class _Judge:
         if self._spec.depends_on_dtype:
             return tolerance.measure(actual, expected, [expected], eps, allowed)
 
+        window = tolerance.worst_window(actual, expected, eps)
+        if window is None:
+            return Verdict("ok", 0.0, allowed)
+        shape, actual, expected = expected.shape, window(actual), window(expected)
+
         def measure(runs: list[Outputs]) -> Verdict:
             others = [self._in_order(other) for run in runs if isinstance(other := run[position], Tensor)]
-            alike = [other for other in others if other.shape == expected.shape]
+            alike = [window(other) for other in others if other.shape == shape]
             return tolerance.measure(actual, expected, alike or [expected], eps, allowed)
 
         # One run gives a fair unit for a large result. Before any blame, take more.
         verdict = measure(references.perturbed(1 if actual.numel() >= 1024 else 4))
         if verdict.is_bad:
-            verdict = measure(references.perturbed(8 if actual.numel() < 1 << 18 else 3) + references.float32_scalars)
+            verdict = measure(references.perturbed(8 if shape.numel() < 1 << 18 else 3) + references.float32_scalars)
         return verdict
 
     def _in_order(self, result: Tensor) -> Tensor:
@@ -149,7 +156,7 @@ class _Judge:
         second = self._first_opinion(self._references.own_dtype, position)
         if second is not None and second.is_bad:
             return self._when_the_cpu_fails_too(first, second, outputs, position)
-        if self._ran_on_cpu and first.share_off < _GROSS:
+        if self._ran_on_cpu and first.share_off < _GROSS and not self._spec.overrules_cpu:
             return self._rounds_so_everywhere(first)
         return first
 

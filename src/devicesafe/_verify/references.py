@@ -32,13 +32,13 @@ def is_inexact(value: object) -> bool:
 class References:
     """`call` holds CPU copies of the inputs as they were, and stays so. Each reference has `count` outputs."""
 
-    def __init__(self, call: Call, count: int, reduced: Reduced | None) -> None:
+    def __init__(self, call: Call, count: int, reduced: Reduced | None, seed: int = 0) -> None:
         self.call, self._count = call, count
         self._reduced_eps = _REDUCED_EPS[reduced]
         self._kept = {id(t) for t in tensors_in([call[name] for name in spec_of(call.op).float32_arguments])}
         dtypes = [tensor.dtype for tensor in call.tensors if is_inexact(tensor) and id(tensor) not in self._kept]
         self.coarsest = max(dtypes, key=tolerance.epsilon, default=torch.float64)
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
         self._perturbed: list[Outputs] = []
 
     def eps(self, dtype: torch.dtype) -> float:
@@ -76,7 +76,8 @@ class References:
             return self.call.map(lambda tensor: tensor.clone(memory_format=memory_format))
 
         spec = spec_of(self.call.op)
-        if spec.reference is None or spec.forward is None:  # else the CPU's kernel would read the device's state
+        reads_saved_state = spec.forward is not None or (spec.unread and self.call.name.endswith("backward"))
+        if spec.reference is None or not (reads_saved_state or spec.overrules_cpu):
             try:
                 call = fresh()
                 return self._padded(call, call.run())
@@ -130,6 +131,10 @@ class References:
         outputs = call.outputs(returned)
         results = len(outputs) - len(call.written_undeclared)
         return [*outputs[:results], *[None] * (self._count - len(outputs)), *outputs[results:]]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_wide(tensor.dtype)) if is_inexact(tensor) else tensor
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -12,7 +12,7 @@ smallest normal number count as none, since some devices flush subnormals.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ LIMIT_16_BIT = 10.0
 LIMIT_32_BIT = 10_000.0
 LIMIT_ELEMENTWISE = 300.0
 DOUBTFUL_SHARE = 1 / 3  # of the limit
+WINDOW = 1 << 18  # elements that are measured at once
 _WRONG_SCALE = 3  # epsilons
 
 
@@ -54,6 +55,28 @@ def is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     floor = _floor(actual.dtype)
     pieces = zip(actual.reshape(-1).split(1 << 20), expected.reshape(-1).split(1 << 20), strict=True)  # saves memory
     return all(torch.allclose(_real(a), _real(b), tolerance, floor, equal_nan=True) for a, b in pieces)
+
+
+def worst_window(actual: Tensor, expected: Tensor, eps: float) -> Callable[[Tensor], Tensor] | None:
+    """Return a function that cuts a result down to the stretch with the largest error, so that measuring is cheap.
+
+    Return None if every error is within a few roundings of a typical value, which needs no perturbed run.
+    """
+    if actual.is_complex() or expected.is_complex():
+        return lambda tensor: tensor
+    right = expected.reshape(-1)
+    off, size = (actual.reshape(-1) - right).abs_(), right.abs()
+    typical = float(size.mean())
+    if 0 < typical < math.inf and float(size.max()) < 3e4:  # no mask sets the scale
+        scores = off.div_(size.add_(typical))
+        if float(scores.max()) <= eps * (0.5 if eps >= TF32_EPS else 16) and len(right) >= 16:
+            return None
+    else:
+        scores = off.div_(size.add_(_floor(actual.dtype))).masked_fill_(actual.reshape(-1) == right, 0)
+    if len(right) <= WINDOW:
+        return lambda tensor: tensor
+    start = min(max(int(scores.argmax()) - WINDOW // 2, 0), len(right) - WINDOW)
+    return lambda tensor: tensor.reshape(-1)[start : start + WINDOW]
 
 
 def measure(actual: Tensor, expected: Tensor, perturbed: Sequence[Tensor], eps: float, allowed: float) -> Verdict:

@@ -1,0 +1,64 @@
+"""Judging saved statistics, indices and factors, which differ by device, by what they must satisfy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from devicesafe._dispatch.call import Call
+from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._ops.spec import Identity
+from devicesafe._text import percent
+from devicesafe._verify.references import Outputs, References, is_inexact, widened
+from devicesafe._verify.verdict import Verdict, unchecked
+
+# Of a tensor's largest value. Iterative solvers stop some thousands of roundings short, and a wrong index or factor
+# is off by about the whole of it.
+_LEAST_ALLOWED = 2e-3
+_ALLOWED_ROUNDINGS = 16
+_FAR_WORSE = 30  # times the CPU's own residual
+
+
+def judge_identities(call: Call, actual: Outputs, references: References) -> list[Verdict]:
+    """Return the verdict on the results that are not compared with a reference, if the op has identities for them."""
+    identities = spec_of(call.op).identities
+    if identities is None:
+        return []
+    if not all(tensor.isfinite().all() for tensor in call.tensors if is_inexact(tensor)):
+        return []  # the compared results say that such inputs prove nothing
+    wide = call.map(widened)
+
+    def residuals(outputs: Callable[[], Outputs]) -> dict[str, float]:
+        results = [widened(item) if isinstance(item, Tensor) else item for item in outputs()]
+        return {identity.claim: _residual(identity) for identity in identities(wide, results)}
+
+    allowed = max(_LEAST_ALLOWED, _ALLOWED_ROUNDINGS * references.eps(references.coarsest))
+    found = residuals(lambda: actual)
+    if not found:
+        return []
+    claim = max(found, key=found.__getitem__)
+    if found[claim] <= allowed:
+        return [Verdict("ok", is_all_zeros=not any(tensor.any() for tensor in call.tensors))]
+    on_cpu = residuals(lambda: references.own_dtype).get(claim, 0.0)
+    if on_cpu > allowed / 4 and found[claim] <= _FAR_WORSE * on_cpu:
+        return [
+            unchecked(Code.OP_INCONCLUSIVE, f"{claim}, which on these inputs the CPU's kernel does not achieve either")
+        ]
+    note = f"{claim}, and that is {percent(found[claim])} off, where rounding explains {percent(allowed)}"
+    return [Verdict("fault", found[claim] / allowed, 1.0, note, found[claim])]
+
+
+def _residual(identity: Identity) -> float:
+    """Return the largest difference, as a share of the largest right value. Integers must be equal."""
+    left, right = identity.left, identity.right
+    if left.shape != right.shape:
+        return torch.inf
+    if left.numel() == 0 or torch.equal(left, right):
+        return 0.0
+    if not is_inexact(right):
+        return torch.inf
+    off = (left - right).abs().nan_to_num(torch.inf, torch.inf).max()
+    return float(off / right.abs().nan_to_num(0, 0).max().clamp_min(torch.finfo(torch.float32).tiny * 1e6))

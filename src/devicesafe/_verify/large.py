@@ -1,0 +1,160 @@
+"""Judging a large call on two levels: a scan on its device sees every element, and float64 judges small samples."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+from devicesafe._compat import devices
+from devicesafe._compat.arithmetic import Reduced
+from devicesafe._dispatch.call import Call, Kernel
+from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._text import brief
+from devicesafe._verify import folds, judge, slices
+from devicesafe._verify.scan import Difference, Scan
+from devicesafe._verify.slices import Part, Slicer
+from devicesafe._verify.verdict import Gap, Verdict, unchecked, worst
+
+MAX_SAMPLED_MEMBERS = 4  # of an op on lists of tensors
+TOO_LARGE = unchecked(Code.OP_TOO_LARGE, "it is too large to check within the memory cap, and cannot be cut smaller")
+
+
+@dataclasses.dataclass
+class Judged:
+    verdict: Verdict
+    inputs: Call | None = None  # on the host: all the arguments, or a sample of them
+    is_whole: bool = False  # whether `inputs` has all of them
+    sees_all: bool = True  # whether every element of the result was looked at
+
+
+def judge_part(before: Call, call: Call, returned: object, part: Part, reduced: Reduced | None) -> Judged:
+    """Judge a part against float64. `before` is the call with its arguments as they were."""
+    inputs = part.inputs(before)
+    verdict = judge.judge(inputs, part.outputs(call, returned), reduced=reduced, ran_on_cpu=call.device.type == "cpu")
+    return Judged(verdict, inputs, is_whole=not part.ranges and not part.cut.changes)
+
+
+def members_to_sample(members: list[Call], first: int | None = None) -> list[int]:
+    """Choose a few members at random, and those with a dtype or layout of their own before the rest."""
+    order = [*([] if first is None else [first]), *slices.shuffled(len(members))]
+    kinds: dict[object, int] = {}
+    for index in order:
+        kinds.setdefault(tuple((t.dtype, t.is_contiguous(), t.dim() > 1) for t in members[index].tensors), index)
+    return list(dict.fromkeys([*kinds.values(), *order]))[:MAX_SAMPLED_MEMBERS]
+
+
+def only_sampled(why: str) -> Gap:
+    return Gap(Code.OP_PARTLY_CHECKED, f"only a sample of its result was checked, because {why}")
+
+
+class LargeCall:
+    """A call that has run, with `before` holding its arguments as they were."""
+
+    def __init__(self, before: Call, call: Call, returned: object, kernel: Kernel, reduced: Reduced | None) -> None:
+        self._before, self._call, self._returned, self._kernel, self._reduced = before, call, returned, kernel, reduced
+        self._gaps: list[Gap] = []
+        self._sees_all = not call.is_random  # a second draw would move the random stream
+
+    def judge(self) -> Judged:
+        call, spec = self._call, spec_of(self._call.op)
+        if spec.condensed is not None:
+            # Other kernels of the device make the small call, so it can clear this one and cannot blame it.
+            with contextlib.suppress(Exception):
+                small = spec.condensed(self._before)
+                if Slicer(small, self._returned).fits_on_host(Part()):
+                    judged = judge_part(small, call, self._returned, Part(), self._reduced)
+                    if not judged.verdict.is_bad:
+                        return dataclasses.replace(judged, is_whole=False)
+        found = self._judge_members()
+        verdict = worst([each.verdict for each in found])
+        verdict = dataclasses.replace(verdict, gaps=(*verdict.gaps, *dict.fromkeys(self._gaps)))
+        shown = next((each for each in found if each.verdict.is_bad), found[0])
+        inputs = shown.inputs or next((each.inputs for each in found if each.inputs is not None), None)
+        is_whole = shown.is_whole and len(slices.members(call)) == 1
+        sees_all = self._sees_all and not any(each.verdict is TOO_LARGE for each in found)
+        return Judged(verdict, inputs, is_whole, sees_all)
+
+    def _judge_members(self) -> list[Judged]:
+        befores, calls = slices.members(self._before), slices.members(self._call)
+        results = [self._returned] * len(calls)
+        if len(calls) > 1 and isinstance(self._returned, (list, tuple)):
+            results = [[item] for item in self._returned]
+        members = [_Member(*each, self._kernel, self._reduced) for each in zip(befores, calls, results, strict=True)]
+        if self._sees_all:
+            for member in members:
+                self._note(member.scan())
+        most_different = max(range(len(members)), key=lambda index: members[index].largest_share)
+        chosen = [members[index] for index in members_to_sample(calls, most_different)]
+        found = [judged for member in chosen for judged in member.judge()]
+        if self._sees_all and not any(each.verdict.is_bad for each in found):
+            # Where the device disagrees with itself and the sample is right, its tiles are wrong, and may hide more.
+            for member in [member for member in members if member.is_inconsistent][:MAX_SAMPLED_MEMBERS]:
+                self._note(member.scan(on_cpu=True))
+                found += member.judge()
+        return found
+
+    def _note(self, gap: Gap | None) -> None:
+        if gap is not None:
+            self._gaps.append(gap)
+            self._sees_all = False
+
+
+class _Member:
+    """A call on one set of tensors, and where the scan of each of its cuts has pointed."""
+
+    def __init__(self, before: Call, call: Call, returned: object, kernel: Kernel, reduced: Reduced | None) -> None:
+        self._before, self._call, self._returned, self._kernel, self._reduced = before, call, returned, kernel, reduced
+        self._slicer = Slicer(call, returned)
+        self._cuts = self._slicer.cuts()
+        self._differences = [Difference()] * len(self._cuts)
+
+    @property
+    def largest_share(self) -> float:
+        return max((each.share for each in self._differences), default=0.0)
+
+    @property
+    def is_inconsistent(self) -> bool:
+        return any(each.is_gross for each in self._differences)
+
+    def scan(self, on_cpu: bool = False) -> Gap | None:
+        """Scan each cut, and return the reason if some elements went unseen."""
+        if self._call.device.type in devices.LAZY:
+            return only_sampled("each tile would be a graph to compile")
+        gap = None
+        for index, cut in enumerate(self._cuts):
+            if not cut.axes:  # its sample is all of it
+                continue
+            scan = Scan(self._before, self._call, self._returned, cut, self._kernel)
+            if not on_cpu:
+                with contextlib.suppress(Exception):  # the device may be out of memory, or lack a kernel
+                    self._differences[index] = scan.on_device(is_exact=self._reduced is None)
+                    continue
+            try:
+                self._differences[index], is_complete = scan.on_cpu()
+            except Exception as error:
+                gap = only_sampled(f"it could not be run again in tiles ({brief(error)})")
+            else:
+                gap = gap if is_complete else only_sampled("the device gave no second result to compare it with")
+        return gap
+
+    def judge(self) -> list[Judged]:
+        slicer = self._slicer
+        samples = [slicer.sample(cut, each.place) for cut, each in zip(self._cuts, self._differences, strict=True)]
+        if not all(sample.ranges for sample in samples) or not samples:
+            if slicer.fits_on_host(Part()):
+                return [judge_part(self._before, self._call, self._returned, Part(), self._reduced)]
+        found = [self._judge_sample(sample) for sample in samples] or [Judged(TOO_LARGE)]
+        if any(each.verdict.is_bad for each in found) and slicer.fits_on_host(Part()):
+            # The whole call makes a better reproducer, and has the last word.
+            return [judge_part(self._before, self._call, self._returned, Part(), self._reduced)]
+        return found
+
+    def _judge_sample(self, sample: Part) -> Judged:
+        if self._slicer.fits_on_host(sample):
+            return judge_part(self._before, self._call, self._returned, sample, self._reduced)
+        pieces = None if self._call.is_random else folds.pieces_of(self._slicer, sample)
+        if pieces is None:
+            return Judged(TOO_LARGE)
+        verdict = folds.judge_sums(self._before, sample.outputs(self._call, self._returned), pieces, self._reduced)
+        return Judged(verdict, pieces[0].inputs(self._before))
