@@ -140,7 +140,6 @@ def test_unlisted_faults_in_a_plain_loop_are_repaired_on_simulated_mps(tmp_path)
     assert float(distance) < 1e-5 and is_unpatched == "True"
     events = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert {e["op"] for e in events if e["kind"] == "repair"} == {"aten::tanh", "aten::tanh_backward", "aten::sqrt"}
-    assert any("not the forward ops between them" in e["message"] for e in events if e["kind"] == "unchecked")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_a_compiled_model_stays_compiled_and_is_said_to_be_unchecked(tmp_path, c
     print(len(runs))
     """
     done = python(*RUN, "--audit", "always", "--log-file", "log.jsonl", script(tmp_path, body))
-    assert done.stdout == "4\n" and "because the script compiles" in (tmp_path / "log.jsonl").read_text()
+    assert done.stdout == "4\n" and "The script compiles" in (tmp_path / "log.jsonl").read_text()
 
 
 def test_a_composer_script_gets_the_callback(tmp_path):

@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -26,9 +26,9 @@ HEAD_START = 6.0  # seconds that the first checks may take at once; the default 
 class Budget:
     """The share of wall time that checks may take."""
 
-    def __init__(self, share: float) -> None:
-        self._share = share
-        self._started = time.perf_counter()
+    def __init__(self, share: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.share, self._clock = share, clock
+        self._started = clock()
         self._claimed: set[object] = set()
         self.spent = 0.0
 
@@ -47,7 +47,14 @@ class Budget:
 
     def earned(self) -> float:
         """Return the same, without the head start."""
-        return self._share * (time.perf_counter() - self._started) - self.spent
+        return self.share * self.elapsed() - self.spent
+
+    def has_time_to_spare(self) -> bool:
+        """Return whether to make a check that teaches little. Half of the head start is kept for what is new."""
+        return self.spent < HEAD_START / 2 or self.earned() > 0
+
+    def elapsed(self) -> float:
+        return self._clock() - self._started
 
 
 class RunContext:

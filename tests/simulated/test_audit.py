@@ -269,7 +269,7 @@ def test_on_fault_raise_stops_the_run_and_leaves_no_mode_behind():
 def test_a_spent_budget_is_said(monkeypatch):
     monkeypatch.setattr("devicesafe._context.HEAD_START", 0.0)
     fit(Fitted(), DeviceSafe(audit_budget=0))
-    assert "audit_budget is spent" in events("unchecked")[0].message
+    assert any("new shapes of aten::" in event.message and "0% of" in event.message for event in events("unchecked"))
 
 
 def test_reordered_differs_from_the_cpu_by_rounding_and_flushes_subnormals():

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from devicesafe._audit.ledger import Ledger
-from devicesafe._context import Budget
+from devicesafe._audit.timetable import Allowance
 from devicesafe._dispatch.call import Call
 from devicesafe._dispatch.call_site import CallSite
 from devicesafe._dispatch.mode import suspended
@@ -33,7 +33,7 @@ class FailedCheck:
 class Auditor:
     """Changes no result itself. What `on_failure` returns becomes the result of a call that failed its check.
 
-    With `device_type`, ops on other devices are left alone. With `budget`, checks stop when it is spent.
+    With `device_type`, ops on other devices are left alone. With an `allowance`, it checks only what that permits.
     """
 
     def __init__(
@@ -43,25 +43,21 @@ class Auditor:
         on_failure: Callable[[FailedCheck], object],
         *,
         device_type: str | None = None,
-        budget: Budget | None = None,
+        allowance: Allowance | None = None,
         progress: Callable[[str], None] = lambda op: None,
     ) -> None:
         self.ledger, self._checker, self._on_failure = ledger, checker, on_failure
-        self._device_type, self._budget, self._progress = device_type, budget, progress
-        self.ran_out_of_time = False
+        self._device_type, self.allowance, self._progress = device_type, allowance, progress
 
     def covers(self, call: Call) -> bool:
         return self._device_type in (None, call.device.type)
 
     def run(self, call: Call, site: CallSite, name_subject: Callable[[], str]) -> object:
         """Run a call, and check it if it is due."""
-        record = self.ledger.count(call, site)
-        is_due = self.ledger.is_due(record, call, site)
-        has_time = not self.ran_out_of_time and (self._budget is None or self._budget.left() > 0)
-        if is_due and not has_time:
-            self.ran_out_of_time = True
-        if not (is_due and has_time):
-            return self._checker.run_unchecked(call, more_checks_follow=has_time)
+        record, allowance = self.ledger.count(call, site), self.allowance
+        novelty = self.ledger.novelty(record, call, site)
+        if novelty is None or not (allowance is None or allowance.permits(novelty, (call.name, call.size_class()))):
+            return self._checker.run_unchecked(call, more_checks_follow=allowance is None or not allowance.has_refused)
         self._progress(call.name)
         checked = self._checker.check(call)
         with suspended(hide_ops=True):

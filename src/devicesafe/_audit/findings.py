@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -12,15 +13,19 @@ from devicesafe._audit import reproducer
 from devicesafe._audit.auditor import Auditor, FailedCheck
 from devicesafe._audit.ledger import Ledger
 from devicesafe._audit.mode import StepMode
-from devicesafe._audit.response import FailureResponse
+from devicesafe._audit.response import FailureResponse, blames_the_cpu, remember
+from devicesafe._audit.schedule import describe_waiting
+from devicesafe._audit.timetable import Allowance
 from devicesafe._catalog import host
 from devicesafe._context import Budget, RunContext
+from devicesafe._dispatch.call_site import CallSiteTracker
 from devicesafe._events import Code
 from devicesafe._progress import ProgressLine
+from devicesafe._repair import subjects
 from devicesafe._repair.repairer import Repairer
 from devicesafe._reports.data import Finding
 from devicesafe._reports.report import Report
-from devicesafe._verify.checker import Checker
+from devicesafe._verify.checker import CheckedCall, Checker
 
 _REMEDY = "The callbacks and guard(audit='always') repair it. For guard() alone, put its catalog_entry in a rule file."
 _COMPILED = "Compiled code ran as it is, and was not checked. Use devicesafe.compare(model, args, compile=True)."
@@ -55,9 +60,10 @@ class BlockAudit:
             yield
             return
         repairs = self._repairer is not None
+        allowance = None if budget is None else Allowance(budget, "first steps", loan=0.0)
         checker = Checker(self._context.budget.charge, keep_backups=repairs, tf32_device=tf32_device, follows_step=True)
         with ProgressLine("auditing") as progress:
-            auditor = Auditor(self.ledger, checker, self._on_failure, budget=budget, progress=progress)
+            auditor = Auditor(self.ledger, checker, self._on_failure, allowance=allowance, progress=progress)
             mode = StepMode(
                 self._context,
                 model,
@@ -66,23 +72,37 @@ class BlockAudit:
                 on_compiled_code=self._on_compiled_code,
                 sees_into_metrics=not repairs,
             )
+            if self._repairer is not None:
+                self._repairer.on_recurrence = functools.partial(self._note_recurrence, model)
             try:
                 with mode.active():
                     yield
             finally:
-                self._complete_report(auditor)
+                self._complete_report()
 
     def _on_compiled_code(self) -> None:
         self._met_compiled_code = True
 
-    def _on_failure(self, failure: FailedCheck) -> object:
+    def _note_recurrence(self, model: torch.nn.Module | None, checked: CheckedCall) -> None:
+        """Add a finding for an op that an earlier run found wrong, and that the repairer has checked again."""
+        tracker = CallSiteTracker(model)
+        site = tracker.locate()
+        self._add_finding(FailedCheck(checked, site, subjects.name_of(tracker, site, model, checked.call)))
+
+    def _add_finding(self, failure: FailedCheck) -> None:
         key = (failure.checked.call.name, failure.site.phase, failure.checked.verdict.status)
         if key in self._findings:
             self._findings[key] = dataclasses.replace(self._findings[key], count=self._findings[key].count + 1)
         else:
             self._findings[key] = self._finding_for(failure)
+
+    def _on_failure(self, failure: FailedCheck) -> object:
+        if blames_the_cpu(self._context, self.ledger, failure):
+            return failure.checked.result
+        self._add_finding(failure)
         if self._response is not None:
-            return self._response(failure)
+            return self._response.respond(failure)
+        remember(self._context, failure)
         if self._report.kind == "audit" and self._context.log_file() is not None:
             call, is_fault = failure.checked.call, failure.checked.verdict.status == "fault"
             message = f"{failure.explain()} An audit changes nothing."
@@ -123,7 +143,7 @@ class BlockAudit:
             return {self._device_type}
         return self.ledger.device_types() - {"cpu"} or {"cpu"}
 
-    def _complete_report(self, auditor: Auditor) -> None:
+    def _complete_report(self) -> None:
         report = self._report
         for (op, phase, status), finding in self._findings.items():
             if status == "fault":
@@ -135,8 +155,8 @@ class BlockAudit:
             report.unchecked.append(_COMPILED)
         if report.kind == "audit":
             report.subject = ", ".join([*self._device_labels(), report.subject])
-        if auditor.ran_out_of_time:
-            report.unchecked.append("audit_budget was spent, and the ops after that were not checked.")
+        if (waiting := describe_waiting(self.ledger, self._context.budget)) is not None:
+            report.unchecked.append(waiting)
         report.details["coverage"] = self.ledger.coverage()
         report.notes.append(_describe(self.ledger.coverage()))
         in_question = self.device_types_in_question()

@@ -11,9 +11,11 @@ from devicesafe._audit.auditor import Auditor
 from devicesafe._context import RunContext
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.call import Call
+from devicesafe._dispatch.call_site import CallSite
 from devicesafe._dispatch.mode import COMPILED, OpMode
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
+from devicesafe._repair import subjects
 from devicesafe._repair.repairer import Repairer
 from devicesafe._verify.verdict import Gap
 
@@ -21,7 +23,10 @@ SECONDS_PER_OP = 50e-6  # what passing through a mode costs before our handler c
 
 
 class StepMode(OpMode):
-    """Without a `repairer` no rule applies, and without an `auditor` nothing is checked."""
+    """Without a `repairer` no rule applies, and without an `auditor` nothing is checked.
+
+    A mode that is given `after_op` stays on between a script's hooks, and gives way to a trainer inside it.
+    """
 
     def __init__(
         self,
@@ -32,10 +37,11 @@ class StepMode(OpMode):
         auditor: Auditor | None,
         on_compiled_code: Callable[[], None],
         sees_into_metrics: bool = False,
+        after_op: Callable[[], None] | None = None,
     ) -> None:
         super().__init__(sees_into_metrics=sees_into_metrics)
         self._context, self._repairer, self._auditor = context, repairer, auditor
-        self._on_compiled_code = on_compiled_code
+        self._on_compiled_code, self._after_op, self._model = on_compiled_code, after_op, model
         self._sites = call_site.CallSiteTracker(model)
 
     def note_skipped(self, name: str, why: str) -> None:
@@ -47,11 +53,17 @@ class StepMode(OpMode):
     def wants_whole(self, call: Call) -> bool:
         return (
             self._repairer is not None
-            and self._repairer.find(call, lambda: self._sites.name(self._sites.locate())) is not None
+            and self._repairer.find(call, lambda: self._name(self._sites.locate())) is not None
         )
 
     def handle(self, call: Call) -> object:
         context = self._context
+        if self._after_op is not None:
+            self._after_op()
+            if self._repairer is not None and not self._repairer.is_innermost:
+                return call.run()
+            if self._auditor is not None and not self._auditor.covers(call):
+                return call.run()  # the script's rules are applied by kernels, which need no mode
         if spec_of(call.op).computes_nothing or context.rules.ignores(call.name):
             return call.run()
         started = time.perf_counter()
@@ -61,9 +73,12 @@ class StepMode(OpMode):
         if is_ignored:
             return call.run()
         if self._repairer is not None and self._repairer.is_innermost:
-            suspect = self._repairer.find(call, lambda: self._sites.name(site))
+            suspect = self._repairer.find(call, lambda: self._name(site))
             if suspect is not None:
                 return self._repairer.run(suspect, call, Call.run)
         if self._auditor is None or not self._auditor.covers(call):
             return call.run()
-        return self._auditor.run(call, site, lambda: self._sites.name(site, call))
+        return self._auditor.run(call, site, lambda: self._name(site, call))
+
+    def _name(self, site: CallSite, call: Call | None = None) -> str:
+        return subjects.name_of(self._sites, site, self._model, call)

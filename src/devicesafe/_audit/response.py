@@ -4,20 +4,55 @@ from __future__ import annotations
 
 import functools
 
+import torch
+
 from devicesafe._audit import reproducer
 from devicesafe._audit.auditor import FailedCheck
 from devicesafe._audit.ledger import Ledger
 from devicesafe._config import sources
 from devicesafe._context import RunContext
+from devicesafe._dispatch.mode import suspended
 from devicesafe._events import Code
+from devicesafe._ops import spec_of
+from devicesafe._placement import CPU
+from devicesafe._repair import found
 from devicesafe._repair.remedies import Attempt
 from devicesafe._repair.remedy_search import CpuAgreesError
 from devicesafe._repair.repairer import Repairer
 from devicesafe._repair.suspects import Notice
 from devicesafe._text import brief
+from devicesafe._verify.references import widened
 from devicesafe._verify.verdict import Gap
 
 _CPU_AGREES = Gap(Code.OP_INCONCLUSIVE, "the CPU's result fails the same check, so the device is not to blame")
+
+
+def remember(context: RunContext, failure: FailedCheck) -> None:
+    """Have later runs, and other ranks, check this op first. One that a rule lists needs no such memory."""
+    call = failure.checked.call
+    if failure.checked.verdict.status == "fault":
+        match = context.rules.match(call.name, call.arguments, call.device, in_metric=False, probe=False)
+        if match is None or not match.status.is_proven:
+            found.remember(call.name, call.device.type, failure.explain())
+
+
+def blames_the_cpu(context: RunContext, ledger: Ledger, failure: FailedCheck) -> bool:
+    """Return whether a proven rule says that the reference was the wrong one, and emit an event if so."""
+    call = failure.checked.call
+    if call.device.type == "cpu" or spec_of(call.op).overrules_cpu or call.name not in context.rules.by_op(CPU):
+        return False
+    with suspended(hide_ops=True):
+        as_reference = call.map(lambda tensor: widened(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
+        match = context.rules.match(call.name, as_reference.arguments, CPU, in_metric=False)
+    if match is None or not match.status.is_proven or match.rule.device != "cpu":
+        return False
+    message = (
+        f"{call.name} on {call.device.type} differs from the CPU's, and the CPU is the one to doubt. {match.explain()} "
+        f"The result of {call.device.type} is kept."
+    )
+    context.emit(Code.CPU_OP_WRONG, failure.subject, call.device, message, call.name, match.rule.id)
+    ledger.note_gap(call.name, Gap(Code.OP_NO_REFERENCE, f"the CPU's kernel is wrong for it (rule {match.rule.id})"))
+    return True
 
 
 class FailureResponse:
@@ -29,6 +64,11 @@ class FailureResponse:
         self._advice: dict[str, str] = {}
 
     def __call__(self, failure: FailedCheck) -> object:
+        if blames_the_cpu(self._context, self._ledger, failure):
+            return failure.checked.result
+        return self.respond(failure)
+
+    def respond(self, failure: FailedCheck) -> object:
         context, checked = self._context, failure.checked
         call = checked.call
         fresh = Notice(context, failure.subject, call.device, call.name, failure.explain())
@@ -39,13 +79,16 @@ class FailureResponse:
             return checked.result
         advise = functools.partial(self._advise, failure)
         if context.config.on_fault != "repair":
+            remember(context, failure)
             notice.with_advice(advise(None)).say_left()
             return checked.result
         try:
-            return self._repairer.cure(checked, notice, advise)
+            result = self._repairer.cure(checked, notice, advise)
         except CpuAgreesError:
             self._ledger.note_gap(call.name, _CPU_AGREES)
             return call.run() if call.written else checked.result  # what it wrote has been taken back
+        remember(context, failure)
+        return result
 
     def _advise(self, failure: FailedCheck, remedy: Attempt | None) -> str:
         """Write a reproducer for the op, the first time, and say where it is."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -14,20 +15,22 @@ from devicesafe._audit.auditor import Auditor
 from devicesafe._audit.ledger import Ledger
 from devicesafe._audit.mode import StepMode
 from devicesafe._audit.response import FailureResponse
-from devicesafe._context import RunContext
+from devicesafe._audit.timetable import ALONE, Allowance, Ranks, Timetable
+from devicesafe._compat import distributed
+from devicesafe._context import Budget, RunContext
 from devicesafe._dispatch import signatures
 from devicesafe._dispatch.call import Signature
 from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code
 from devicesafe._repair.repairer import Repairer
-from devicesafe._text import brief
+from devicesafe._text import brief, first_few, percent
 from devicesafe._verify.checker import Checker
 
 FIRST_STEPS = 2  # real optimizer steps; in the first, much of an optimizer's state is still zeros
 MAX_FIRST_BATCHES = 256
 FIRST_CALLS_OF_A_HOOK = 2
-LEAST_BUDGET_SECONDS = 0.25  # for an audit to be worth starting
+MAX_BETWEEN = 8  # stretches between batches that are watched
 
 
 @dataclasses.dataclass
@@ -44,32 +47,41 @@ class _FirstSteps:
 
 @dataclasses.dataclass(frozen=True)
 class _OpenStep:
-    signature: Signature
+    signature: Signature | None  # None between two batches
     mode: StepMode
-    auditor: Auditor | None
+    allowance: Allowance | None  # None if its ops are only matched against the rules
     spent_before: float
 
 
 class StepScheduler:
-    """Watches the first steps, then batches of a new shape, then a sample whenever the budget has earned one.
+    """Watches the first steps, then batches of a new size, then a sample whenever the budget has earned one.
 
     A watched step's ops are matched against the rules. Where `audit` asks for it, they are audited too.
     """
 
     def __init__(
-        self, context: RunContext, repairer: Repairer, model: torch.nn.Module | None, device: torch.device
+        self,
+        context: RunContext,
+        repairer: Repairer,
+        model: torch.nn.Module | None,
+        device: torch.device,
+        *,
+        after_op: Callable[[], None] | None = None,
     ) -> None:
         self._context, self._repairer, self._model, self._device = context, repairer, model, device
+        self._after_op = after_op
         self._is_on = context.can_watch_ops
         self._should_audit = context.should_audit(device)
-        self._ledger = Ledger()
-        self._response = FailureResponse(context, repairer, self._ledger)
-        self._matched, self._audited = signatures.SeenSignatures(), signatures.SeenSignatures()
-        self._first_matched, self._first_audited = _FirstSteps(), _FirstSteps()
+        self.ledger = Ledger()
+        self._timetable = Timetable(context.budget)
+        self._response = FailureResponse(context, repairer, self.ledger)
+        self._matched, self._first = signatures.SeenSignatures(), _FirstSteps()
         self._hook_calls: Counter[str] = Counter()
         self._step: _OpenStep | None = None
         self._watching = contextlib.ExitStack()
-        self._dearest_step = 0.0  # seconds
+        self._matching_seconds = 0.0  # of the steps that were watched and not audited
+        self._is_round_over = True  # whether the last sample got through all the ops
+        self._stretches_between = 0
         self.audited_steps = 0
 
     def begin(self, batch: object, is_training: bool) -> None:
@@ -87,6 +99,22 @@ class StepScheduler:
                 self._step = self._plan((is_training, *signatures.signature([batch])), is_training)
         return self._step is not None
 
+    def open_between_batches(self) -> bool:
+        """Do what `open` does for the ops before a batch, which are watched during the first steps."""
+        self.end()
+        if self._is_on and self._should_audit and not self._first.are_over and self._stretches_between < MAX_BETWEEN:
+            self._stretches_between += 1
+            self._step = self._new_step(None, self._timetable.plan(None, False, True, _ranks()))
+        return self._step is not None
+
+    def skip_batch(self) -> None:
+        """Count a training batch that `open` was not asked about."""
+        self._timetable.skip_batch()
+
+    @property
+    def mode(self) -> StepMode | None:
+        return None if self._step is None else self._step.mode
+
     def watching(self) -> AbstractContextManager[None]:
         """Watch a stretch of the open step."""
         assert self._step is not None
@@ -100,51 +128,38 @@ class StepScheduler:
         return self._new_mode(None).active()
 
     def _plan(self, signature: Signature, is_training: bool) -> _OpenStep | None:
-        budget = self._context.budget
-        auditor = self._new_auditor() if self._is_due_audit(signature, is_training) else None
-        if auditor is None and not self._is_due_matching(signature, is_training):
+        is_first, allowance = is_training and not self._first.are_over, None
+        if self._should_audit:
+            allowance = self._timetable.plan(signature, is_training, is_first, _ranks())
+        if allowance is None and not is_first and not self._is_due_matching(signature):
             return None
         if is_training:
-            self._first_matched.batches += 1
-        if is_training and auditor is not None:
-            self._first_audited.batches += 1
-        return _OpenStep(signature, self._new_mode(auditor), auditor, budget.spent)
+            self._first.batches += 1
+        if allowance is not None and allowance.reason == "sample" and self._is_round_over:
+            self.ledger.start_round()
+        return self._new_step(signature, allowance)
 
-    def _is_due_audit(self, signature: Signature, is_training: bool) -> bool:
-        if not self._should_audit:
+    def _is_due_matching(self, signature: Signature) -> bool:
+        if self._matched.wants_comparing(signature):
+            return True
+        if not self._matched.wants_matching(signature):
             return False
-        if (is_training and not self._first_audited.are_over) or self._audited.wants_comparing(signature):
-            if self._context.budget.left() < LEAST_BUDGET_SECONDS:
-                self._say_postponed()
-                return False
-            return True
-        if self._has_earned_a_sample:
-            self._ledger.forget_checks()
-            return True
-        return False
-
-    def _is_due_matching(self, signature: Signature, is_training: bool) -> bool:
-        if (is_training and not self._first_matched.are_over) or self._matched.wants_comparing(signature):
-            return True
-        return self._matched.wants_matching(signature) and self._context.budget.earned() > 0
-
-    @property
-    def _has_earned_a_sample(self) -> bool:
-        return self._context.budget.earned() > max(self._dearest_step, LEAST_BUDGET_SECONDS)
+        # Each rank meets its shapes at steps of its own, and all the others wait for it.
+        return self._context.budget.earned() > self._matching_seconds * (_ranks().count - 1)
 
     @property
     def wants_audit(self) -> bool:
         """Whether a training batch of a known shape would be audited now."""
         if not (self._is_on and self._should_audit):
             return False
-        if self._first_audited.are_over:
-            return self._has_earned_a_sample
-        return self._context.budget.left() >= LEAST_BUDGET_SECONDS
+        return not self._first.are_over or self._timetable.is_sample_next(_ranks())
 
-    def _new_auditor(self) -> Auditor:
-        budget = self._context.budget
-        checker = Checker(budget.charge, keep_backups=True, follows_step=True)
-        return Auditor(self._ledger, checker, self._response, device_type=self._device.type, budget=budget)
+    def _new_step(self, signature: Signature | None, allowance: Allowance | None) -> _OpenStep:
+        auditor = None
+        if allowance is not None:
+            checker = Checker(allowance.charge, keep_backups=True, follows_step=True)
+            auditor = Auditor(self.ledger, checker, self._response, device_type=self._device.type, allowance=allowance)
+        return _OpenStep(signature, self._new_mode(auditor), allowance, self._context.budget.spent)
 
     def _new_mode(self, auditor: Auditor | None) -> StepMode:
         repairer = self._repairer
@@ -154,6 +169,7 @@ class StepScheduler:
             repairer=repairer,
             auditor=auditor,
             on_compiled_code=repairer.compiled.say_unchecked,
+            after_op=self._after_op,
         )
 
     def count_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -162,34 +178,39 @@ class StepScheduler:
         with suspended(hide_ops=True):
             if (skipped is not None and skipped) or all(group.get("lr", 1) == 0 for group in optimizer.param_groups):
                 return
-        self._first_matched.optimizer_steps += 1
-        if self._step is not None and self._step.auditor is not None and not self._step.auditor.ran_out_of_time:
-            self._first_audited.optimizer_steps += 1
+        self._first.optimizer_steps += 1
 
     def end(self) -> None:
         self._watching.close()
         step, self._step = self._step, None
         if step is None:
             return
-        self._matched.count(step.signature)
-        if step.auditor is None:
+        seconds = self._context.budget.spent - step.spent_before
+        if step.signature is not None:
+            self._matched.count(step.signature)
+        if step.allowance is None:
+            self._matching_seconds += seconds
             return
-        self.audited_steps += 1
-        self._dearest_step = max(self._dearest_step, self._context.budget.spent - step.spent_before)
-        if step.auditor.ran_out_of_time:
-            self._say_postponed()
-        else:
-            self._audited.count(step.signature)
+        self._timetable.note(step.signature, step.allowance, seconds)
+        if step.signature is not None:
+            self.audited_steps += 1
+        if step.allowance.reason == "sample":
+            self._is_round_over = not step.allowance.has_refused
 
     def finish(self) -> None:
         """End the open step, and emit an event for each op that could not be checked."""
         self.end()
-        for op, gap in self._ledger.gaps():
+        for op, gap in self.ledger.gaps():
             self._context.emit(gap.code, "model", self._device, f"{op} was not checked in full: {gap.why}.", op)
-
-    def _say_postponed(self) -> None:
-        message = "audit_budget is spent, so some ops wait for a later step. Raise it to check them sooner."
-        self._context.emit(Code.BUDGET_SPENT, "model", self._device, message)
+        waiting = describe_waiting(self.ledger, self._context.budget, self._timetable.left_batches_waiting)
+        if waiting is not None:
+            self._context.emit(Code.BUDGET_SPENT, "model", self._device, waiting)
+        if self._timetable.left_batches_to_others:
+            message = (
+                "Each new size of batch is audited by one rank, when that rank meets it, so that the others need not "
+                "wait. This rank met sizes that were another's, and did not check them."
+            )
+            self._context.emit(Code.OP_PARTLY_CHECKED, "model", self._device, message)
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -200,3 +221,27 @@ class StepScheduler:
             self._is_on, self._step = False, None
             message = f"Audits broke, and are off for the rest of this stage ({brief(error)})."
             self._context.emit(Code.AUDITS_BROKE, "model", self._device, message)
+
+
+def describe_waiting(ledger: Ledger, budget: Budget, has_unaudited_batches: bool = False) -> str | None:
+    """Say which ops were not checked for want of time, and what share of it would have been enough."""
+    waiting = ledger.waiting()
+    if not waiting and not has_unaudited_batches:
+        return None
+    what = "Some new sizes of batch were"
+    if waiting:
+        names = first_few(list(dict.fromkeys(record.op for record in waiting)), 4)
+        what = f"{len(waiting):,} of {len(ledger.records()):,} distinct ops, new shapes of {names}, were"
+    checked = max(1, len(ledger.records()) - len(waiting))
+    needed = max(budget.spent * (1 + len(waiting) / checked) / max(budget.elapsed(), 1e-3), 2 * budget.share, 0.01)
+    advice = "" if needed > 1 else f" audit_budget={math.ceil(needed * 100) / 100:g} would be about enough."
+    return (
+        f"{what} not checked, because checks had used up their {percent(budget.share)} of the run's time. "
+        f"A longer run gets to them.{advice}"
+    )
+
+
+def _ranks() -> Ranks:
+    if not distributed.is_distributed():
+        return ALONE
+    return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())

@@ -1,7 +1,8 @@
 """Audits of a loop that has no hooks: an unchanged script under `devicesafe run`.
 
-A step is watched in three stretches: each outermost module's call, `backward`, and the optimizer's step. A dispatch
-mode that stayed on between them would also cover whatever else the script does, such as forking or tracing.
+A watched step begins at an outermost module's call, and lasts until the optimizer has stepped or, with no gradient,
+until the next such call. So it covers the loss, and what `generate` does between two tokens. During the first steps
+the ops before a module's call are watched too, from the moment at which the script has a device.
 """
 
 from __future__ import annotations
@@ -10,22 +11,25 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from types import FrameType
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
 from devicesafe import _patches
 from devicesafe._audit.schedule import StepScheduler
-from devicesafe._compat import dynamo
+from devicesafe._compat import autograd, dynamo, modes, thread_state
 from devicesafe._context import RunContext
-from devicesafe._dispatch import call_site, mode
+from devicesafe._dispatch import call_site
+from devicesafe._dispatch import mode as dispatch_mode
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code
 from devicesafe._repair.repairer import Repairer
 
 MAX_MODULE_CALLS = 64  # in one step; more means that no optimizer is coming
-MAX_IDLE_CALLS = 8  # that are due no audit, after which modules are left alone until the budget has earned one
+MAX_IDLE_CALLS = 8  # that are due no audit, after which modules are left alone until something changes
+MAX_LOOSE_OPS = 5000  # in a row outside modules, backward passes and optimizers; the script is then no training loop
+_MOVES = ("to", "cuda", "xpu", "train")  # the methods of Module that other kernels follow
 
 
 class ScriptAuditHooks:
@@ -34,21 +38,19 @@ class ScriptAuditHooks:
     def __init__(self, context: RunContext, repairer: Repairer) -> None:
         self._context, self._repairer = context, repairer
         self.optimizer_steps = 0  # outside any trainer
-        self._schedulers: dict[torch.device, StepScheduler] = {}
+        self._schedulers: dict[str, StepScheduler] = {}  # by kind of device
         self._open: StepScheduler | None = None
+        self._is_training = False  # whether the open step has a module's call that keeps gradients
         self._armed: contextlib.ExitStack | None = None
-        self._stepping: tuple[Optimizer, contextlib.ExitStack] | None = None
-        self._module_calls = self._idle_calls = 0
+        self._watching: contextlib.ExitStack | None = None
+        self._depth = self._module_calls = self._idle_calls = self._loose_ops = 0
+        self._has_planned = False  # since the optimizer's last step
+        self._hooks, self._hears_moves = contextlib.ExitStack(), False
         self._is_off = not context.can_watch_ops
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            _patches.shared(
-                "hook before optimizers' steps", lambda: register_optimizer_step_pre_hook(self._before_step).remove
-            ),
-            after_optimizer_steps(self._after_step),
-        ):
+        with self._hooks, after_optimizer_steps(self._after_step):
             self.arm()
             yield
 
@@ -57,106 +59,113 @@ class ScriptAuditHooks:
         return sum(scheduler.audited_steps for scheduler in self._schedulers.values())
 
     def arm(self) -> None:
-        is_wanted = any(self._context.should_audit(torch.device(kind)) for kind in self._repairer.device_types)
-        if self._armed is not None or self._is_off or not is_wanted:
+        """Start to listen for modules' calls, and to watch a device that has not been through its first steps."""
+        audited = [kind for kind in self._repairer.device_types if self._context.should_audit(torch.device(kind))]
+        if not self._context.can_watch_ops:
             return
-        self._armed, self._idle_calls = contextlib.ExitStack(), 0
-        self._armed.enter_context(_patches.wrapped(torch.nn.Module, "__call__", self._wrap_module_call))
-        self._armed.enter_context(_patches.wrapped(torch.autograd, "backward", self._wrap_backward))
-        self._armed.enter_context(dynamo.before_module_is_compiled(self._give_way_to_compiler))
+        if not self._schedulers:
+            self._scheduler_for("cpu")  # it checks compiled graphs, on any device
+        if self._is_off or not audited:
+            return
+        if self._armed is None:
+            self._armed, self._idle_calls = contextlib.ExitStack(), 0
+            self._armed.enter_context(_patches.wrapped(torch.nn.Module, "__call__", self._wrap_module_call))
+            self._armed.enter_context(thread_state.around_inference_mode_switches(self._stepping_aside))
+            self._armed.enter_context(dynamo.before_module_is_compiled(self._give_way_to_compiler))
+            self._listen_for_moves()
+        scheduler = self._scheduler_for(audited[-1])
+        if self._module_calls == 0 and self._open is not scheduler and self._is_free():
+            self._end_step()
+            if scheduler.open_between_batches():
+                self._begin_watching(scheduler)
+
+    def _listen_for_moves(self) -> None:
+        if not self._hears_moves:
+            self._hears_moves = True
+            for name in _MOVES:
+                self._hooks.enter_context(_patches.wrapped(torch.nn.Module, name, self._wrap_move))
+
+    def _scheduler_for(self, device_type: str) -> StepScheduler:
+        if device_type not in self._schedulers:
+            self._repairer.add_device(device_type)
+            self._schedulers[device_type] = StepScheduler(
+                self._context, self._repairer, None, torch.device(device_type), after_op=self._after_op
+            )
+        return self._schedulers[device_type]
 
     def _disarm(self) -> None:
+        self._end_step()
         armed, self._armed = self._armed, None
         if armed is not None:
             armed.close()
 
+    def _give_way_to_compiler(self) -> None:
+        """Stop for good. Dynamo would trace a patched `__call__`, and compile again when it changed."""
+        if self._is_off or not self._is_main_thread():
+            return
+        self._disarm()
+        self._is_off = True
+        message = (
+            "The script compiles, so its compiled graphs are checked, and from here on the ops outside them are not. "
+            "`with devicesafe.audit():` around a step checks those."
+        )
+        self._context.emit(Code.SCRIPT_COMPILES, "model", self._repairer.device_types[-1], message)
+
+    # ---- hooks -----------------------------------------------------------------------------------------------------
+
     def _wrap_module_call(self, original: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(original)
         def call(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
-            if dynamo.is_compiling() or not self._is_due(module, (args, kwargs)):
+            if dynamo.is_compiling() or self._depth > 0 or not self._is_main_thread():
                 return original(module, *args, **kwargs)
+            self._before_module(module, (args, kwargs))
+            self._depth += 1
             try:
-                with self._watching():
-                    return original(module, *args, **kwargs)
+                return original(module, *args, **kwargs)
             finally:
-                is_inference = self._module_calls == 1 and not torch.is_grad_enabled()
-                if is_inference or self._module_calls >= MAX_MODULE_CALLS:
-                    self._end_step()
+                self._depth -= 1
 
         return call
 
-    def _wrap_backward(self, original: Callable[..., None]) -> Callable[..., None]:
+    def _wrap_move(self, original: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(original)
-        def backward(*args: object, **kwargs: object) -> None:
-            if dynamo.is_compiling():
-                return original(*args, **kwargs)
-            with self._watching():
-                return original(*args, **kwargs)
+        def move(module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
+            result = original(module, *args, **kwargs)
+            if not dynamo.is_compiling() and self._armed is None and self._is_free():
+                self.arm()
+            return result
 
-        return backward
+        return move
 
-    def _give_way_to_compiler(self) -> None:
-        self._end_step()
-        self._disarm()
-        self._is_off = True
-        message = "Steps are not audited, because the script compiles. Check the model with devicesafe.compare()."
-        self._context.emit(Code.SCRIPT_COMPILES, "model", self._repairer.device_types[-1], message)
-
-    def _is_free(self) -> bool:
-        """Return False inside a watched stretch, a metric, a trainer or a tracer, and in other threads."""
-        if mode.is_busy() or not self._repairer.is_innermost or torch.jit.is_tracing():
-            return False
-        return threading.current_thread() is threading.main_thread()
-
-    def _is_due(self, module: torch.nn.Module, batch: object) -> bool:
-        """Return whether to watch a module's call. It may open a step, and may disarm the hooks."""
+    def _before_module(self, module: torch.nn.Module, batch: object) -> None:
+        """End the open step if this call begins another, and open that one if it is due. It may disarm the hooks."""
         if not self._repairer.is_innermost:
             self._disarm()
-        if self._armed is None or not self._is_free() or call_site.running_modules():
-            return False
-        if dynamo.is_fx_tracing() or dynamo.is_inside_compiled_function():
-            return False
+        if self._armed is None or not self._is_free():
+            return
+        self._loose_ops = 0
         weight = next(module.parameters(), None)
         if weight is None or weight.is_meta:  # a loss, a metric or a transform: part of a step, if one is open
-            return self._open is not None
+            return
         if any(map(dynamo.is_compiled, module.modules())):
             self._give_way_to_compiler()
-            return False
-        if self._open is None:
-            self._open_step(weight.device, batch)
-        if self._open is not None:
-            self._module_calls, self._idle_calls = self._module_calls + 1, 0
-            return True
+            return
+        if self._is_training and self._module_calls < MAX_MODULE_CALLS:
+            self._module_calls += 1
+            return
+        self._end_step()
+        scheduler, is_training = self._scheduler_for(weight.device.type), torch.is_grad_enabled()
+        if self._context.should_audit(weight.device) and not (is_training and self._has_planned):
+            self._has_planned = is_training
+            if scheduler.open(batch, is_training):
+                self._begin_watching(scheduler)
+                self._is_training, self._module_calls, self._idle_calls = is_training, 1, 0
+                return
         self._idle_calls += 1
         if self._idle_calls >= MAX_IDLE_CALLS:
             self._disarm()
-        return False
-
-    def _open_step(self, device: torch.device, batch: object) -> None:
-        if device not in self._schedulers:
-            self._repairer.add_device(device.type)
-            self._schedulers[device] = StepScheduler(self._context, self._repairer, None, device)
-        if self._context.should_audit(device) and self._schedulers[device].open(batch, torch.is_grad_enabled()):
-            self._open = self._schedulers[device]
-
-    def _watching(self) -> AbstractContextManager[None]:
-        return self._open.watching() if self._open is not None and self._is_free() else contextlib.nullcontext()
-
-    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        if dynamo.is_compiling() or self._open is None:
-            return
-        self._leave_optimizer(optimizer)  # an exception may have ended its last step
-        if self._stepping is None:
-            self._stepping = optimizer, contextlib.ExitStack()
-            self._stepping[1].enter_context(self._watching())
-
-    def _leave_optimizer(self, optimizer: Optimizer | None) -> None:
-        if self._stepping is not None and optimizer in (None, self._stepping[0]):
-            self._stepping[1].close()
-            self._stepping = None
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        self._leave_optimizer(optimizer)
         if not self._is_free():
             return
         self.optimizer_steps += 1
@@ -164,30 +173,84 @@ class ScriptAuditHooks:
             self._open.count_step(optimizer)
             self._end_step()
         weight = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
+        has_planned, self._has_planned = self._has_planned, False
         if self._armed is not None and dynamo.graphs_compiled() > 0:
             self._give_way_to_compiler()
-        elif weight is not None and weight.device not in self._schedulers:
-            self._repairer.add_device(weight.device.type)
-            self.arm()
-        elif any(scheduler.wants_audit for scheduler in self._schedulers.values()):
-            self.arm()
+        elif weight is not None:
+            scheduler = self._scheduler_for(weight.device.type)
+            if not has_planned:
+                scheduler.skip_batch()
+            if scheduler.wants_audit:
+                self.arm()
+
+    def _after_op(self) -> None:
+        if self._depth > 0 or autograd.current_node() is not None or call_site.stepping_optimizer() is not None:
+            self._loose_ops = 0
+            return
+        self._loose_ops += 1
+        if self._loose_ops % MAX_LOOSE_OPS == 0:
+            thread_state.call_soon(self._end_loose_stretch)  # a mode cannot be left from its own handler
+
+    def _end_loose_stretch(self, frame: FrameType) -> bool:
+        if self._watching is None:
+            return True
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "devicesafe", "contextlib"):
+            return False
+        if not (self._is_on_the_stack() and self._is_free()):
+            return False
+        self._end_step()
+        message = (
+            f"After {MAX_LOOSE_OPS:,} ops in a row outside any module or optimizer, audits paused until the next "
+            "module's call. `with devicesafe.audit():` around such code checks all of it."
+        )
+        self._context.emit(Code.SCRIPT_GAPS, "script", self._repairer.device_types[-1], message)
+        return True
+
+    # ---- the mode --------------------------------------------------------------------------------------------------
+
+    def _is_main_thread(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+    def _is_free(self) -> bool:
+        """Return False inside a module, a backward pass, a metric, a trainer or a tracer, and in other threads."""
+        if self._depth > 0 or dispatch_mode.thread_state.suspensions > 0 or not self._repairer.is_innermost:
+            return False
+        if not self._is_main_thread() or autograd.current_node() is not None:
+            return False
+        if torch.jit.is_tracing() or modes.is_tracing() or dynamo.is_fx_tracing():
+            return False
+        return not dynamo.is_inside_compiled_function() and not call_site.running_modules()
+
+    def _is_on_the_stack(self) -> bool:
+        return self._open is not None and any(mode is self._open.mode for mode in modes.dispatch_modes())
+
+    def _begin_watching(self, scheduler: StepScheduler) -> None:
+        self._open, self._watching, self._loose_ops = scheduler, contextlib.ExitStack(), 0
+        self._watching.enter_context(scheduler.watching())
+
+    @contextlib.contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
+        if self._open is None or not self._is_on_the_stack() or dispatch_mode.thread_state.suspensions > 0:
+            yield
+            return
+        ours, stack = self._open.mode, modes.dispatch_modes()
+        modes.set_dispatch_modes([mode for mode in stack if mode is not ours])
+        try:
+            yield
+        finally:
+            modes.set_dispatch_modes(stack)
 
     def _end_step(self) -> None:
-        scheduler, self._open, self._module_calls = self._open, None, 0
-        if scheduler is not None:
+        scheduler, watching = self._open, self._watching
+        self._open, self._watching, self._is_training, self._module_calls = None, None, False, 0
+        if scheduler is not None and watching is not None:
+            watching.close()
             scheduler.end()
 
     def finish(self) -> None:
-        self._leave_optimizer(None)
-        self._end_step()
         if self._armed is not None and dynamo.graphs_compiled() > 0:  # in torch 2.2 that turns optimizers' hooks off
             self._give_way_to_compiler()
         self._disarm()
-        for device, scheduler in self._schedulers.items():
+        self._is_off = True
+        for scheduler in self._schedulers.values():
             scheduler.finish()
-            if scheduler.audited_steps > 0:
-                message = (
-                    "Audits covered modules, backward passes and optimizers, and not the forward ops between them, "
-                    "such as a loss function's. `with devicesafe.audit():` around a step covers all of it."
-                )
-                self._context.emit(Code.SCRIPT_GAPS, "script", device, message)

@@ -18,7 +18,7 @@ from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code
 from devicesafe._ops import backward_of, spec_of
-from devicesafe._repair import interceptor, remedies
+from devicesafe._repair import found, interceptor, remedies, subjects
 from devicesafe._repair.compiled import CompiledCode
 from devicesafe._repair.remedies import Attempt
 from devicesafe._repair.remedy_search import CpuAgreesError, NoRemedyError, RemedySearch
@@ -42,6 +42,8 @@ class Repairer:
         self._untrusted: dict[tuple[str, torch.device, Signature], UntrustedState] = {}
         self.compiled = CompiledCode(context, self._ops, lambda: interceptor.client_for() is self)
         self._workarounds = Workarounds(context, lambda: interceptor.client_for() is self)
+        self._recalled: dict[tuple[str, str], str] = {}  # as `found.recall` gives them
+        self.on_recurrence: Callable[[CheckedCall], None] = lambda checked: None
         self.is_innermost = False
 
     # ---- its life --------------------------------------------------------------------------------------------------
@@ -71,6 +73,17 @@ class Repairer:
     def add_device(self, device_type: str) -> None:
         self._ops.add_device(device_type)
         self._workarounds.add_device(device_type)
+        self._recall()
+
+    def _recall(self) -> None:
+        """Intercept the ops that earlier runs, or other ranks, have found wrong."""
+        if self._context.config.audit == "never":
+            return
+        for (op, device_type), explanation in found.recall().items():
+            is_new = (op, device_type) not in self._recalled and device_type in self.device_types
+            if is_new and not self._context.rules.ignores(op):
+                self._recalled[op, device_type] = explanation
+                self._ops.keep(op, device_type)
 
     @property
     def device_types(self) -> list[str]:
@@ -85,6 +98,7 @@ class Repairer:
 
     def between_steps(self) -> None:
         """Give up the kernels that are no longer needed, and report on compiled code."""
+        self._recall()
         self._ops.apply_changes()
         self.compiled.report()
 
@@ -123,10 +137,23 @@ class Repairer:
         if self._untrusted and spec_of(call.op).forward is not None and not call.is_random:
             if untrusted := self._untrusted.get(_state_key(call.name, call)):
                 return untrusted
-        found = self._found.get((call.name, call.device))
-        if found is not None and call.size_class() not in found.passed:
-            return None if call_site.is_inside(self._context.ignored_metrics) else found
-        return self._listed_fault(call.name, call, name_subject)
+        fault = self._found.get((call.name, call.device))
+        if fault is None or call.size_class() in fault.passed:
+            listed = self._listed_fault(call.name, call, name_subject)
+            if fault is not None or (listed is not None and listed.match.status.is_proven):
+                return listed
+            fault = self._recalled_fault(call, name_subject)
+            if fault is None:
+                return listed
+        return None if call_site.is_inside(self._context.ignored_metrics) else fault
+
+    def _recalled_fault(self, call: Call, name_subject: Callable[[], str]) -> FoundFault | None:
+        explanation = self._recalled.get((call.name, call.device.type))
+        if explanation is None:
+            return None
+        why = f"{explanation} That was found earlier, and this run's calls show it too."
+        fault = FoundFault(Notice(self._context, name_subject(), call.device, call.name, why), is_recalled=True)
+        return self._found.setdefault((call.name, call.device), fault)
 
     def _listed_fault(self, op: str, call: Call, name_subject: Callable[[], str]) -> ListedFault | None:
         context = self._context
@@ -145,7 +172,7 @@ class Repairer:
 
     def _subject_here(self) -> str:
         tracker = call_site.CallSiteTracker(self._model)
-        return tracker.name(tracker.locate())
+        return subjects.name_of(tracker, tracker.locate(), self._model)
 
     def run(self, suspect: Suspect, call: Call, kernel: Kernel) -> object:
         """Run a call that `find` distrusts, from below autograd."""
@@ -254,7 +281,11 @@ class Repairer:
         if size_class in fault.searches:
             return self._repair(fault.notice, fault.searches[size_class], call, kernel, above_autograd=False)
         checked = self._checker.check(call, kernel)
-        if checked.verdict.status == "fault":
+        if checked.verdict.status == "fault" and fault.is_recalled:
+            self.on_recurrence(checked)
+        if checked.verdict.status == "fault" and self._context.config.on_fault != "repair":
+            fault.notice.say_left()
+        elif checked.verdict.status == "fault":
             try:
                 return self._cure(checked, kernel, lambda remedy: fault.notice)
             except CpuAgreesError:

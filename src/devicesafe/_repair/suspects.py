@@ -81,6 +81,7 @@ class FoundFault:
     searches: dict[Signature, RemedySearch] = dataclasses.field(default_factory=dict)  # by size class
     passed: set[Signature] = dataclasses.field(default_factory=set)
     inconclusive: Counter[Signature] = dataclasses.field(default_factory=Counter)
+    is_recalled: bool = False  # an earlier run found it
 
 
 @dataclasses.dataclass

@@ -103,14 +103,14 @@ def _wrap_muon_step(step: Callable[..., None]) -> Callable[..., None]:
 
 def _before_recomputing(saved_state: Tensor) -> None:
     """Checkpointing does not replay the random state of mps (https://github.com/pytorch/pytorch/issues/127676)."""
-    if _repairs(_notice_for("mps-checkpoint-rng", "checkpoint", MPS, True)):
+    if _repairs(_notice_for("mps-checkpoint-rng", "activation checkpointing", MPS, True)):
         workarounds.set_mps_state(saved_state)
     _replays.states.append(torch.mps.get_rng_state())
 
 
 def _after_recomputing() -> None:
     if _replays.states and not torch.equal(_replays.states.pop(), torch.mps.get_rng_state()):  # else it drew nothing
-        _report(_notice_for("mps-checkpoint-rng", "checkpoint", MPS, True))
+        _report(_notice_for("mps-checkpoint-rng", "activation checkpointing", MPS, True))
 
 
 def _wrap_grad_scaler(method: Callable[..., object]) -> Callable[..., object]:

@@ -14,7 +14,7 @@ from devicesafe._verify.verdict import Verdict, unchecked, wrong
 
 _SIGMAS = 7.0  # a healthy draw is this far from its mean about once in 10^11
 _UNKNOWN = unchecked(Code.OP_NO_REFERENCE, "it draws random numbers")
-_TOO_FEW = unchecked(Code.OP_INCONCLUSIVE, "it draws too few numbers to judge")
+_TOO_FEW = unchecked(Code.OP_INCONCLUSIVE, "it draws too few numbers to judge", is_about_inputs=True)
 
 
 def judge_draw(call: Call, outputs: list[object]) -> Verdict:

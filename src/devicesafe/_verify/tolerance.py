@@ -138,8 +138,8 @@ def _measure_finite(
         note = _describe(difference, size, share_off, error / allowed)
         return Verdict("fault" if error >= allowed else "doubtful", error, allowed, note, share_off)
     if size > 0 and _in_units(expected.abs(), unit) < allowed * DOUBTFUL_SHARE:
-        why = "its result is no larger than the rounding error of its inputs, so a wrong one would pass too"
-        return unchecked(Code.OP_INCONCLUSIVE, why)
+        why = "its result is no larger than its rounding error on these inputs, so a wrong one would pass too"
+        return unchecked(Code.OP_INCONCLUSIVE, why, is_about_inputs=True)
     return Verdict("ok", error, allowed, is_all_zeros=size == 0)
 
 

@@ -19,6 +19,7 @@ class Gap(NamedTuple):
 
     code: Code
     why: str
+    is_about_inputs: bool = False  # other inputs to the same kernel can be judged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,8 @@ def wrong(note: str, flaw: Flaw | None = None) -> Verdict:
     return Verdict("fault", math.inf, 0.0, note, math.inf, flaw)
 
 
-def unchecked(code: Code, why: str) -> Verdict:
-    return Verdict("unchecked", note=why, gaps=(Gap(code, why),))
+def unchecked(code: Code, why: str, is_about_inputs: bool = False) -> Verdict:
+    return Verdict("unchecked", note=why, gaps=(Gap(code, why, is_about_inputs),))
 
 
 def worst(verdicts: Sequence[Verdict]) -> Verdict:
