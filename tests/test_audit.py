@@ -113,14 +113,15 @@ def test_the_users_exception_passes_and_a_broken_check_is_listed(monkeypatch):
     assert "aten::exp: the check itself failed (ZeroDivisionError" in str(report) and not report.ok
 
 
-def test_a_compiled_function_stays_compiled_and_is_reported_unchecked():
+def test_a_compiled_function_stays_compiled_and_is_checked_on_copies():
     torch._dynamo.reset()
     runs = []
     model = torch.compile(nn.Linear(2, 2), backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
     with audit() as report:
         model(torch.randn(3, 2))
+    runs.clear()
     model(torch.randn(3, 2))
-    assert runs == [1, 1] and any("Compiled code" in line for line in report.unchecked)
+    assert runs == [1] and ("Checked 1 compiled graph" in str(report) or "before torch 2.5" in str(report))
 
 
 def test_a_wrapped_metric_inside_an_audit():

@@ -9,6 +9,7 @@ import time
 from devicesafe._text import escape_controls
 
 _QUIET_SECONDS = 1.0  # a check that ends sooner shows nothing
+_BAR_WIDTH = 20
 _LOG_SECONDS = 30.0  # between lines, where the stream is a log or a notebook
 
 
@@ -21,11 +22,15 @@ class ProgressLine:
         self._next = time.monotonic() + (_QUIET_SECONDS if self._is_terminal else _LOG_SECONDS)
         self._is_drawn = False
 
-    def __call__(self, what: str) -> None:
+    def __call__(self, what: str, total: int | None = None) -> None:
+        """Count one more piece of work. With the `total` of them, show a bar."""
         self.count += 1
         if time.monotonic() < self._next:
             return
-        line = escape_controls(f"devicesafe: {self.label} ({self.count}): {what}")
+        count = f"({self.count})"
+        if total is not None:
+            count = f"[{'#' * (_BAR_WIDTH * self.count // total):.<{_BAR_WIDTH}}] {self.count}/{total}"
+        line = escape_controls(f"devicesafe: {self.label} {count}: {what}")
         if self._is_terminal:
             print(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
         else:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -11,12 +14,16 @@ from devicesafe._catalog import host as hosts
 from devicesafe._catalog import index, probes, probing
 from devicesafe._catalog.host import Host
 from devicesafe._catalog.rules import Rule, RuleStatus
-from devicesafe._compat import devices
+from devicesafe._compat import devices, samples
 from devicesafe._errors import InputError
 from devicesafe._placement import as_device
+from devicesafe._progress import ProgressLine
 from devicesafe._reports.data import Evidence, Finding
 from devicesafe._reports.report import Report
+from devicesafe._text import brief, counted
 
+SWEPT_DTYPES = ("float32", "float16", "bfloat16", "int64")
+SWEPT_SAMPLES = 12  # of each operator in each dtype
 _UNUSED = dict.fromkeys(
     ("fallback", "metric_dtype", "on_fault", "audit", "audit_budget", "log_file"), "It reads only catalog and ignore."
 )
@@ -51,6 +58,45 @@ def doctor(
         report.checked = 0
     if left := [rule.id for rule in rules if rule.probe and rule.probe not in names and rule.remedy != "wrap"]:
         report.unchecked.append(f"Slow probes were not run (--slow runs them): {', '.join(left)}.")
+    return report
+
+
+def sweep(
+    device: torch.device | str,
+    folder: Path,
+    *,
+    pattern: str = "",
+    dtypes: Sequence[str] = SWEPT_DTYPES,
+    most_samples: int = SWEPT_SAMPLES,
+    config: _config.Config | None = None,
+) -> Report:
+    """Audit PyTorch's own operator samples on the device, and write what that finds to `folder`.
+
+    An interrupt ends it early, with a report of the operators so far.
+    """
+    from devicesafe._sweep import summary, worker
+
+    chosen, config = as_device(device, "doctor"), _config.resolve(config, {})
+    if not devices.can_be_used(chosen.type):
+        raise InputError(f"A sweep runs on the device itself, and this machine has no {chosen.type}.")
+    if missing := samples.missing_packages():
+        raise InputError(f"PyTorch's samples need more packages. Run: pip install {' '.join(missing)}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The sweep cannot write to {folder} ({brief(error)}). Choose another with --out.") from None
+    catalog = [str(path) for path in _config.catalog_paths(config)]
+    plan = worker.Plan(str(chosen), pattern, list(dtypes), most_samples, list(config.ignore), catalog)
+    found, total = summary.Summary(str(hosts.current(chosen))), None
+    with ProgressLine("sweeping") as progress, contextlib.suppress(KeyboardInterrupt):
+        for each in worker.outcomes(plan):
+            found.add(each)
+            total = each.total
+            progress(f"{counted(found.faults, 'fault')}; {each.case}", total)
+        if total is None:
+            raise InputError(f"No operator's name matches {pattern!r} in {' or '.join(dtypes)}.")
+    report = found.report(total or 0)
+    summary.save(report, folder)
     return report
 
 

@@ -5,36 +5,45 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from devicesafe._audit import reproducer
 from devicesafe._audit.auditor import Auditor, FailedCheck
+from devicesafe._audit.graphs import GraphAudit, WrongGraph, describe_gap
 from devicesafe._audit.ledger import Ledger
 from devicesafe._audit.mode import StepMode
 from devicesafe._audit.response import FailureResponse, blames_the_cpu, remember
 from devicesafe._audit.schedule import describe_waiting
 from devicesafe._audit.timetable import Allowance
 from devicesafe._catalog import host
+from devicesafe._compat import graphs
+from devicesafe._compat.inventory import Feature
 from devicesafe._context import Budget, RunContext
 from devicesafe._dispatch.call_site import CallSiteTracker
 from devicesafe._events import Code
 from devicesafe._progress import ProgressLine
 from devicesafe._repair import subjects
+from devicesafe._repair.compiled import COMPILED_EARLIER
 from devicesafe._repair.repairer import Repairer
 from devicesafe._reports.data import Finding
 from devicesafe._reports.report import Report
+from devicesafe._text import counted
 from devicesafe._verify.checker import CheckedCall, Checker
 
 _REMEDY = "The callbacks and guard(audit='always') repair it. For guard() alone, put its catalog_entry in a rule file."
-_COMPILED = "Compiled code ran as it is, and was not checked. Use devicesafe.compare(model, args, compile=True)."
+_GRAPH_REMEDY = (
+    "The callbacks and guard(audit='always') run it eagerly. devicesafe.compare(compile=True) finds the layer."
+)
 
 
 class BlockAudit:
     """Adds what an audit finds to `report`. With a `repairer`, it also acts on that as a callback does.
 
     `device_type` is the device in question. Without it, that is every accelerator that the block uses, or else the CPU.
+    One that `remembers` has later runs check its wrong ops first.
     """
 
     def __init__(
@@ -44,12 +53,15 @@ class BlockAudit:
         *,
         repairer: Repairer | None = None,
         device_type: str | None = None,
+        remembers: bool = True,
     ) -> None:
+        self._remembers = remembers
         self._report, self._context, self._repairer, self._device_type = report, context, repairer, device_type
         self.ledger = Ledger()
         self._response = None if repairer is None else FailureResponse(context, repairer, self.ledger)
         self._findings: dict[tuple[str, str, str], Finding] = {}
         self._met_compiled_code = False
+        self._graphs = GraphAudit(context, self.ledger, self._on_wrong_graph, self._on_failure, lambda device: True)
 
     @contextlib.contextmanager
     def active(
@@ -75,10 +87,45 @@ class BlockAudit:
             if self._repairer is not None:
                 self._repairer.on_recurrence = functools.partial(self._note_recurrence, model)
             try:
-                with mode.active():
+                with self._checking_graphs(), mode.active():
                     yield
             finally:
                 self._complete_report()
+
+    @contextlib.contextmanager
+    def _checking_graphs(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def on_graph(graph: graphs.CapturedGraph, args: graphs.Args, run: graphs.Function) -> Sequence[object]:
+            return self._graphs.run(graph, args, run) if threading.get_ident() == thread else run(*args)
+
+        if self._repairer is not None:
+            self._repairer.compiled.audit = on_graph
+        is_on_its_own = self._repairer is None and self._context.supports(Feature.GRAPHS)
+        with graphs.listening(on_graph) if is_on_its_own else contextlib.nullcontext():
+            yield
+
+    def _on_wrong_graph(self, wrong: WrongGraph) -> bool:
+        graph = wrong.graph
+        finding = Finding(
+            verdict="fault",
+            message=wrong.explain(),
+            subject=graph.name,
+            phase="backward" if wrong.is_in_backward else "forward",
+            cause="compilation",
+            error=wrong.verdict.error,
+            allowed=wrong.verdict.allowed,
+            location=graph.location or None,
+            remedy=_GRAPH_REMEDY,
+        )
+        self._report.findings.append(finding)
+        if self._repairer is not None:
+            return self._repairer.compiled.act_on(graph, wrong.device)
+        if self._context.log_file() is not None:
+            self._context.emit(
+                Code.GRAPH_WRONG, graph.name, wrong.device, f"{finding.message} An audit changes nothing."
+            )
+        return False
 
     def _on_compiled_code(self) -> None:
         self._met_compiled_code = True
@@ -102,7 +149,8 @@ class BlockAudit:
         self._add_finding(failure)
         if self._response is not None:
             return self._response.respond(failure)
-        remember(self._context, failure)
+        if self._remembers:
+            remember(self._context, failure)
         if self._report.kind == "audit" and self._context.log_file() is not None:
             call, is_fault = failure.checked.call, failure.checked.verdict.status == "fault"
             message = f"{failure.explain()} An audit changes nothing."
@@ -151,8 +199,11 @@ class BlockAudit:
             elif (op, phase, "fault") not in self._findings:
                 report.unconfirmed.append(finding)
         report.unchecked += [f"{op}: {gap.why}." for op, gap in self.ledger.gaps()]
-        if self._met_compiled_code:
-            report.unchecked.append(_COMPILED)
+        report.unchecked += [describe_gap(name, why) for name, why in self._graphs.gaps()]
+        if self._met_compiled_code and not self._graphs.records:
+            report.unchecked.append(COMPILED_EARLIER)
+        if checked_graphs := [record for record in self._graphs.records if record.is_checked]:
+            report.notes.append(f"Checked {counted(len(checked_graphs), 'compiled graph')} against eager.")
         if report.kind == "audit":
             report.subject = ", ".join([*self._device_labels(), report.subject])
         if (waiting := describe_waiting(self.ledger, self._context.budget)) is not None:

@@ -21,13 +21,13 @@ from torch import Tensor
 from devicesafe._audit.auditor import FailedCheck
 from devicesafe._catalog import host
 from devicesafe._compat import arithmetic, devices
-from devicesafe._dispatch import clean_thread
+from devicesafe._dispatch import clean_thread, copies
 from devicesafe._dispatch.call import Call, tensors_in
 from devicesafe._dispatch.mode import suspended
 from devicesafe._ops import spec_of
 from devicesafe._repair.remedies import Attempt
 from devicesafe._reports.data import Reproducer
-from devicesafe._text import escape_controls
+from devicesafe._text import dtype_name, escape_controls
 from devicesafe._verify import slices
 
 TRIAL_SECONDS = 60.0
@@ -155,9 +155,11 @@ def _entry(failure: FailedCheck, name: str, remedy: Attempt | None) -> str:
         "ops": [call.name.removeprefix("aten::")],
         "summary": escape_controls(f"{call.name} is wrong in {failure.site.phase}: {failure.checked.verdict}"),
         "torch": f"=={facts.torch.partition('+')[0]}",
-        "remedy": "cpu" if remedy in (None, "none") else remedy,
+        "remedy": remedy if remedy not in (None, "none") else "warn" if call.device.type == "cpu" else "cpu",
         "evidence": "measured",
         "condition": f"Seen with {call.describe()}, on {facts}.",
     }
+    if call.tensors and call.tensors[0].dtype in copies.HALF and call["self"] is call.tensors[0]:
+        fields["when"] = f"self.dtype == '{dtype_name(call.tensors[0].dtype)}'"
     body = "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items())
     return f"format = 1\n\n[[fault]]\n{body}checked = {datetime.date.today()}\n"

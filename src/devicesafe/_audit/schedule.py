@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from devicesafe._audit.auditor import Auditor
+from devicesafe._audit.graphs import GraphAudit, WrongGraph, describe_gap
 from devicesafe._audit.ledger import Ledger
 from devicesafe._audit.mode import StepMode
 from devicesafe._audit.response import FailureResponse
@@ -83,6 +84,12 @@ class StepScheduler:
         self._is_round_over = True  # whether the last sample got through all the ops
         self._stretches_between = 0
         self.audited_steps = 0
+        self.graphs = GraphAudit(context, self.ledger, self._on_wrong_graph, self._response, context.should_audit)
+        if context.config.audit != "never" and repairer.compiled.audit is None:
+            repairer.compiled.audit = self.graphs.run
+
+    def _on_wrong_graph(self, wrong: WrongGraph) -> bool:
+        return self._repairer.compiled.act_on(wrong.graph, wrong.device)
 
     def begin(self, batch: object, is_training: bool) -> None:
         """Watch this thread until `end`, if the batch is due that."""
@@ -202,6 +209,9 @@ class StepScheduler:
         self.end()
         for op, gap in self.ledger.gaps():
             self._context.emit(gap.code, "model", self._device, f"{op} was not checked in full: {gap.why}.", op)
+        for name, why in self.graphs.gaps():
+            self._context.emit(Code.GRAPH_NOT_CHECKED, name, self._device, describe_gap(name, why))
+        self._repairer.compiled.finish()
         waiting = describe_waiting(self.ledger, self._context.budget, self._timetable.left_batches_waiting)
         if waiting is not None:
             self._context.emit(Code.BUDGET_SPENT, "model", self._device, waiting)

@@ -84,22 +84,32 @@ def _run_here(name: str, device: torch.device) -> ProbeResult:
 
 
 def child_command(device: torch.device, names: list[str]) -> list[str]:
+    return serving_command(__name__, device, [str(device), *names])
+
+
+def serving_command(module: str, device: torch.device, arguments: list[str]) -> list[str]:
+    """Return the command for a process that starts the device, and calls that module's `serve(*arguments)`."""
     statements = [
         "import sys",
         "sys.path[:] = sys.argv[1].split('\\n')",
         devices.start_code(device.type) or "pass",
-        f"from {__name__} import serve",
+        f"from {module} import serve",
         "serve(*sys.argv[2:])",
     ]
-    return [sys.executable, "-c", "; ".join(statements), "\n".join(map(str, sys.path)), str(device), *names]
+    return [sys.executable, "-c", "; ".join(statements), "\n".join(map(str, sys.path)), *arguments]
+
+
+def answer(result: ProbeResult) -> None:
+    """Give the parent one answer."""
+    print(f"\n{_MARK}{json.dumps(dataclasses.astuple(result))}", flush=True)
 
 
 def serve(device: str, *names: str) -> None:
     """Be the child: say that the device works, give one line for each probe, and exit."""
     torch.zeros(1, device=device).cpu()
-    print(f"\n{_MARK}{json.dumps(['clean', ''])}", flush=True)
+    answer(ProbeResult("clean"))
     for name in names:
-        print(f"\n{_MARK}{json.dumps(dataclasses.astuple(run(name, torch.device(device))))}", flush=True)
+        answer(run(name, torch.device(device)))
     os._exit(0)
 
 
@@ -109,7 +119,7 @@ def _run_in_children(
     """Run the probes in one child. If one of them takes it down, the next child goes on with the rest."""
     while names:
         launched = time.monotonic()
-        with _child(child_command(device, names)) as next_answer:
+        with child(child_command(device, names)) as next_answer:
             started = next_answer(START_SECONDS)
             if not started.is_conclusive:
                 for name in names:
@@ -120,14 +130,14 @@ def _run_in_children(
                 name = names.pop(0)
                 if progress is not None:
                     progress(name)
-                answer = next_answer(slowness * (SLOW_PROBE_SECONDS if name in probes.SLOW else PROBE_SECONDS))
-                yield name, answer
-                if answer.result in ("crashed", "hung"):
+                result = next_answer(slowness * (SLOW_PROBE_SECONDS if name in probes.SLOW else PROBE_SECONDS))
+                yield name, result
+                if result.result in ("crashed", "hung"):
                     break
 
 
 @contextlib.contextmanager
-def _child(command: list[str]) -> Iterator[Callable[[float], ProbeResult]]:
+def child(command: list[str]) -> Iterator[Callable[[float], ProbeResult]]:
     """Start a child, and yield a function that waits up to so many seconds for its next answer."""
     lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     try:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import re
+from pathlib import Path
 
 import torch
 from packaging.version import InvalidVersion, Version
@@ -16,6 +18,9 @@ from devicesafe._errors import InputError
 from devicesafe._progress import ProgressLine
 from devicesafe._text import suggest
 
+_DTYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "int64", "int32", "uint8", "bool")
+_FOLDER = "devicesafe-sweep"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="mps, cuda, rocm, xpu, xla, lazy or cpu (default: this machine's accelerator)")
@@ -26,6 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--slow", action="store_true", help="also run the probes that compile code")
     parser.add_argument("--ignore", action="append", metavar="ID", help="an entry to leave out; may be repeated")
     shared.add_catalog_arguments(parser)
+    sweep = parser.add_argument_group("faults that nobody has listed")
+    sweep.add_argument("--sweep", action="store_true", help="audit PyTorch's own operator samples on this device")
+    sweep.add_argument("--ops", type=_pattern, metavar="REGEX", help="only the operators whose names match")
+    sweep.add_argument(
+        "--dtype", action="append", choices=_DTYPES, help=f"may be repeated (default: {', '.join(doctor.SWEPT_DTYPES)})"
+    )
+    sweep.add_argument(
+        "--samples", type=_count, metavar="N", help=f"of each operator in each dtype (default: {doctor.SWEPT_SAMPLES})"
+    )
+    sweep.add_argument("--out", type=Path, metavar="FOLDER", help=f"for the report and rules (default: {_FOLDER})")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,12 +48,43 @@ def run(args: argparse.Namespace) -> int:
     kind, known = device.partition(":")[0], loader.device_names()
     if kind not in known:
         raise InputError(f"--device {device!r} is not valid.{suggest(kind, known)} Choose from: {', '.join(known)}.")
+    if args.sweep:
+        return _sweep("cuda" if kind == "rocm" else device, args)
+    if args.ops or args.dtype or args.samples or args.out:
+        raise InputError("--ops, --dtype, --samples and --out are for --sweep.")
     if args.torch or args.macos or args.chip or kind == "rocm":
         host = Host(kind, args.torch or str(torch.__version__), macos=args.macos, chip=args.chip)
         return shared.show(doctor.ask(host, shared.config(args)), args)
     with ProgressLine("probing") as progress:
         report = doctor.doctor(device, config=shared.config(args), slow=args.slow, progress=progress)
     return shared.show(report, args)
+
+
+def _sweep(device: str, args: argparse.Namespace) -> int:
+    if args.torch or args.macos or args.chip or args.slow:
+        raise InputError("--sweep runs on this machine, and has no use for --torch, --macos, --chip or --slow.")
+    report = doctor.sweep(
+        device,
+        args.out or Path(_FOLDER),
+        pattern=args.ops or "",
+        dtypes=args.dtype or doctor.SWEPT_DTYPES,
+        most_samples=args.samples or doctor.SWEPT_SAMPLES,
+        config=shared.config(args),
+    )
+    return shared.show(report, args)
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}.") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0.")
+    return int(text)
 
 
 def _version(text: str) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 
 from devicesafe import _trees
 from devicesafe._audit.findings import BlockAudit
-from devicesafe._compare import ablations, differences, rounding
+from devicesafe._compare import ablations, differences, rounding, training
 from devicesafe._compare.ablations import Switch
 from devicesafe._compare.trial import Args, Kwargs, Settings, Subject, TrialResult
 from devicesafe._compat import arithmetic
@@ -21,7 +21,7 @@ from devicesafe._placement import CPU, fits, host_copy
 from devicesafe._progress import ProgressLine
 from devicesafe._reports.data import Finding, TensorRow
 from devicesafe._reports.report import Report
-from devicesafe._text import brief, dtype_name, first_few
+from devicesafe._text import brief, dtype_name, first_few, percent
 from devicesafe._verify import tolerance
 
 
@@ -60,15 +60,21 @@ class Comparison:
         self.progress("checking each op")
         kind = "cuda" if has_tf32 and self.settings.device.type != "cpu" else None
         audit = BlockAudit(report, context, device_type=self.settings.device.type)
-        subject.run(self.eager, lambda model: audit.active(model, tf32_device=kind))
+        # With the model's own dropout, since kernels that draw are not those that do not.
+        in_its_own_mode = dataclasses.replace(subject, without_dropout=False)
+        in_its_own_mode.run(self.eager, lambda model: audit.active(model, tf32_device=kind))
+        if subject.without_dropout:
+            self._judge_training_mode()
         if expected.drew_random:
             return
+        if (finding := training.judge_reference_paths(subject, self.reference, expected)) is not None:
+            report.findings.append(finding)
         self.progress("measuring what rounding can do")
         allowed = self._allowances(subject, expected)
         rows = report.details["tensors"] = differences.rows(run, expected, allowed)
         report.details["layers"] = differences.layers(eager, expected)
         wrong = [row for row in rows if row["verdict"] == "fault"]
-        more = [ablations.without_op(self.settings, op) for op in dict.fromkeys(str(f.op) for f in report.faults)]
+        more = [ablations.without_op(self.settings, op) for op in dict.fromkeys(f.op for f in report.faults) if op]
         if wrong and not more and self.settings.device.type != "cpu":
             more.append(ablations.without_device(self.settings))
         self._rank([*((switch, self._error_with(switch)) for switch in more), *tried.values()])
@@ -89,9 +95,24 @@ class Comparison:
             raise InputError("compare: the model's output holds no tensor.")
         if expected.drew_random:
             self.subject.without_dropout = True
-            self.report.notes.append("The model draws random numbers, so it ran in eval mode, apart from its norms.")
+            self.report.notes.append(
+                "The model draws random numbers, so its tensors were compared in eval mode, apart from its norms. Its ops were checked in its own mode."
+            )
             expected = self.subject.run(self.reference)
         return expected
+
+    def _judge_training_mode(self) -> None:
+        if self.settings.compile is None and self.settings.device.type == "cpu":
+            return  # it would be its own control
+        if self.eps > tolerance.epsilon(torch.float32):
+            self.report.unchecked.append(
+                "Whether backward uses the random draws of forward was not checked: that takes float32 without TF32."
+            )
+            return
+        self.progress("checking the gradient in training mode")
+        subject = dataclasses.replace(self.subject, without_dropout=False)
+        if (finding := training.judge_gradient_with_draws(subject, self.settings)) is not None:
+            self.report.findings.append(finding)
 
     def _compiled(self) -> TrialResult:
         self.progress("compiling")
@@ -132,7 +153,9 @@ class Comparison:
         cause, remedy = "unknown" if wrong else f"{dtype_name(self.coarsest)} rounding", None
         if report.causes:
             cause, remedy = report.causes[0]["name"], report.causes[0]["line"]
-        figures = f"{row['name']} is {row['error']:.1e} from float64, where rounding explains {row['allowed']:.1e}"
+        figures = (
+            f"{row['name']} is {percent(row['error'])} off float64, where rounding explains {percent(row['allowed'])}"
+        )
         where = row["name"]
         if wrong and is_miscompiled:
             where, cause = self._smallest_miscompiled(self.subject, "") or "(model)", "compilation"
@@ -146,7 +169,7 @@ class Comparison:
             return
         else:
             message = f"The difference is expected: at worst, {figures}. Its biggest cause is {cause}."
-        phase = "forward" if row["name"] in self.expected.outputs else "backward"
+        phase = "backward" if row["name"] in self.expected.gradients else "forward"
         finding = Finding("fault" if wrong else "expected", message, None, where, phase, None, cause, row["error"])
         report.findings.append(dataclasses.replace(finding, allowed=row["allowed"], remedy=remedy))
 

@@ -49,9 +49,10 @@ def overall(run: TrialResult, expected: TrialResult) -> float:
 
 
 def rows(run: TrialResult, expected: TrialResult, allowed: dict[str, float]) -> list[TensorRow]:
-    """Judge each output and gradient."""
-    actual, table = run.tensors, []
-    for name, tensor in expected.tensors.items():
+    """Judge each output, gradient and side effect."""
+    actual, table = run.state | run.tensors, []
+    unexpected = {name: expected.state[name] for name in run.effects if name in expected.state}
+    for name, tensor in (expected.tensors | unexpected).items():
         with_grad = actual.get(name.removesuffix(NO_GRAD)) if name.endswith(NO_GRAD) else None
         is_a_repeat = with_grad is not None and distance(actual.get(name), with_grad) == 0
         if tensor.numel() > 0 and not is_a_repeat:

@@ -80,10 +80,12 @@ def allowances(
 def _effects(
     subject: Subject, reference: Settings, expected: TrialResult, dtype: torch.dtype, step: float
 ) -> dict[str, float]:
-    effects = {name: step * size(tensor) for name, tensor in expected.tensors.items()}
+    right = expected.state | expected.tensors
+    effects = {name: step * size(tensor) for name, tensor in right.items()}
     for sign in (1, -1):
-        run = subject.run(reference, functools.partial(_perturbed, PerturbationMode(dtype, step, sign))).tensors
-        effects = {name: max(effects[name], distance(run.get(name), t)) for name, t in expected.tensors.items()}
+        run = subject.run(reference, functools.partial(_perturbed, PerturbationMode(dtype, step, sign)))
+        found = run.state | run.tensors
+        effects = {name: max(effects[name], distance(found.get(name), t)) for name, t in right.items()}
     return effects
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,10 +46,12 @@ class TrialResult:
     layers: dict[str, tuple[str, Tensor]]
     drew_random: bool
     graphs: int
+    effects: dict[str, Tensor]  # the buffers, attributes and inputs that the call changed, as it left them
+    state: dict[str, Tensor]  # all of them, changed or not
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {**self.outputs, **self.gradients}
+        return {**self.outputs, **self.gradients, **self.effects}
 
 
 @dataclasses.dataclass
@@ -82,30 +84,50 @@ class Subject:
             return model.to(settings.device).to(settings.dtype)
         return model.to(dtype=settings.dtype).to(settings.device)
 
+    @contextlib.contextmanager
+    def prepared(self, settings: Settings) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+        """Yield a copy of the model, and a function that calls it on fresh copies of the arguments."""
+        with contextlib.ExitStack() as stack:
+            model = self._enter(settings, stack)
+            function = model if settings.compile is None else torch.compile(model, **settings.compile)
+
+            def forward() -> object:
+                args, kwargs, _ = self._inputs(settings)
+                with _autocast(settings):
+                    return function(*args, **kwargs)
+
+            yield model, forward
+
+    def _enter(self, settings: Settings, stack: contextlib.ExitStack) -> nn.Module:
+        """Put the settings in force until `stack` closes, and return a copy of the model."""
+        for context in (torch.inference_mode(False), torch.enable_grad(), kept_random_streams(settings.device)):
+            stack.enter_context(context)
+        stack.enter_context(arithmetic.no_autocast())
+        model = self.copy_of_model(settings)
+        if settings.dtype == torch.float64:
+            stack.enter_context(default_dtype(torch.float64))
+        if settings.compile is not None:
+            stack.enter_context(dynamo.empty_caches())
+        for make in settings.contexts:
+            stack.enter_context(make())
+        return model
+
     def run(
         self, settings: Settings, around: Callable[[nn.Module], contextlib.AbstractContextManager[object]] | None = None
     ) -> TrialResult:
         """Run a fresh copy of the model. `around(model)` is entered for the forward and backward passes."""
-        device = settings.device
         with contextlib.ExitStack() as stack:
-            for context in (torch.inference_mode(False), torch.enable_grad(), kept_random_streams(device)):
-                stack.enter_context(context)
-            stack.enter_context(arithmetic.no_autocast())
-            model = self.copy_of_model(settings)
+            model = self._enter(settings, stack)
             args, kwargs, leaves = self._inputs(settings)
             spare = _trees.map_tensors((args, kwargs), lambda tensor: tensor.detach().clone())
             layers = {} if settings.compile is not None else _record_layers(model)
-            if settings.dtype == torch.float64:
-                stack.enter_context(default_dtype(torch.float64))
-            if settings.compile is not None:
-                stack.enter_context(dynamo.empty_caches())
-            for make in settings.contexts:
-                stack.enter_context(make())
             state, graphs = torch.get_rng_state(), dynamo.graphs_compiled()
             with around(model) if around else contextlib.nullcontext():
                 function = model if settings.compile is None else torch.compile(model, **settings.compile)
                 with _autocast(settings):
+                    before = _state(model, args, kwargs)
                     output = function(*args, **kwargs)
+                    after = _state(model, args, kwargs)
                     loss = self._loss(output)
                 outputs = _trees.named_tensors(output, "output")
                 leaves |= {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -122,6 +144,8 @@ class Subject:
                 layers,
                 drew_random=not torch.equal(state, torch.get_rng_state()),
                 graphs=dynamo.graphs_compiled() - graphs,
+                effects={name: now for name, now in after.items() if not _is_same(now, before.get(name))},
+                state=after,
             )
 
     def _inputs(self, settings: Settings) -> tuple[Args, Kwargs, dict[str, Tensor]]:
@@ -160,6 +184,22 @@ class Subject:
 
 def _autocast(settings: Settings) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(settings.device.type, settings.autocast) if settings.autocast else contextlib.nullcontext()
+
+
+def _state(model: nn.Module, args: Args, kwargs: Kwargs) -> dict[str, Tensor]:
+    """Copy what a call may change apart from its output: buffers, tensors that modules hold, and the arguments."""
+    with suspended(hide_ops=True):
+        found = _trees.named_tensors(args, "input") | _trees.named_tensors(kwargs, "input")
+        for path, module in model.named_modules():
+            for slots in modules.value_slots(module):
+                found |= {
+                    f"{path}.{name}".lstrip("."): each for name, each in slots.items() if isinstance(each, Tensor)
+                }
+        return {f"{name} after the call": _host(tensor) for name, tensor in found.items() if not tensor.is_nested}
+
+
+def _is_same(now: Tensor, before: Tensor | None) -> bool:
+    return before is not None and now.shape == before.shape and bool(((now == before) | (before != before)).all())
 
 
 def _host(tensor: Tensor) -> Tensor:

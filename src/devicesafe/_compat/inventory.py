@@ -17,6 +17,7 @@ class Feature(enum.Enum):
 
     OPS = "ops", "Ops are NOT checked, and those of the model are not repaired:"
     COMPILED = "compiled code", "Ops in compiled code are NOT matched against the rules:"
+    GRAPHS = "compiled graphs", "Compiled graphs are NOT checked:"
     MUON = "Muon", "The known fault of Muon is NOT repaired:"
     GRAD_SCALER = "GradScaler", "The known fault of GradScaler on mps is NOT repaired:"
     METRICS = "metrics", "Metrics are NOT protected:"
@@ -65,6 +66,13 @@ def _needed(feature: Feature) -> list[str]:
             return list(_torch_ops())
         case Feature.COMPILED:
             return ["torch._subclasses.fake_tensor:FakeTensorMode.dispatch", "torch:Tensor._has_symbolic_sizes_strides"]
+        case Feature.GRAPHS:
+            return [
+                "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+                "torch._C:_are_functorch_transforms_active",
+                "torch.autograd.graph:get_gradient_edge",
+                *_names("torch", "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
+            ]
         case Feature.MUON:
             return _names("torch.optim._muon", "_single_tensor_muon _zeropower_via_newtonschulz")
         case Feature.GRAD_SCALER:

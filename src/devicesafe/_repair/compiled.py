@@ -1,24 +1,35 @@
-"""Rules and compiled code. A wrong op is repaired there only if the compiled graph still calls it."""
+"""Compiled code: a wrong op is repaired there only if the graph still calls it, and a wrong graph runs eagerly."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from devicesafe._catalog.index import Match
-from devicesafe._compat import dynamo, modes
+from devicesafe._compat import autograd, dynamo, graphs, modes
 from devicesafe._compat.dispatcher import OpOverload
+from devicesafe._compat.graphs import CapturedGraph
 from devicesafe._compat.inventory import Feature
 from devicesafe._context import RunContext
 from devicesafe._dispatch.call import Call
 from devicesafe._dispatch.mode import suspended, thread_state
 from devicesafe._events import Code
+from devicesafe._placement import CPU
 from devicesafe._repair.sites import InterceptedOps
 from devicesafe._repair.suspects import Notice
 
 SUBJECT = "compiled code"
+COMPILED_EARLIER = (
+    "Compiled code was not checked, because it was compiled before devicesafe was switched on. Make its first call "
+    "inside the run, or use devicesafe.compare(model, args, compile=True)."
+)
+_NOT_AUDITED = (
+    "Compiled code runs as it is: its kernels are not checked, and a known fault is repaired only in an op that it "
+    "leaves to torch. The callbacks and guard(audit='always') check it."
+)
 
 
 class CompiledCode:
@@ -29,7 +40,9 @@ class CompiledCode:
         self._traced: dict[Match, torch.device] = {}
         self._called: set[Match] = set()
         self._graphs_before = dynamo.graphs_compiled()
-        self._has_said = False
+        self._has_said = self._has_met_code = self._has_met_graph = False
+        self._eager: weakref.WeakSet[CapturedGraph] = weakref.WeakSet()
+        self.audit: graphs.Listener | None = None  # checks the graphs, if this run does
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -37,7 +50,32 @@ class CompiledCode:
             if self._context.supports(Feature.COMPILED):
                 stack.enter_context(dynamo.on_traced_op(self._on_traced_op))
                 stack.enter_context(dynamo.on_generated_code(self._on_generated_code))
+            if self._context.config.audit != "never" and self._context.supports(Feature.GRAPHS):
+                stack.enter_context(graphs.listening(self._on_graph))
             yield
+
+    def _on_graph(self, graph: CapturedGraph, args: graphs.Args, run: graphs.Function) -> Sequence[object]:
+        if thread_state.suspensions > 0 or not self._is_in_force():
+            return run(*args)
+        self._has_met_graph = True
+        if graph.fault is not None and graph not in self._eager:
+            tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
+            self.act_on(graph, next((tensor.device for tensor in tensors), CPU))
+        if graph in self._eager:
+            return graph.eager(*args)
+        return run(*args) if self.audit is None else self.audit(graph, args, run)
+
+    def act_on(self, graph: CapturedGraph, device: torch.device) -> bool:
+        """Tell the user of a wrong graph, and return whether it is to run eagerly. Raise if `on_fault` says so."""
+        advice = "To see which layer it is, use devicesafe.compare(model, args, compile=True)."
+        notice = Notice(self._context, graph.name, device, None, graph.fault or "", advice)
+        if self._context.config.on_fault != "repair":
+            notice.say_wrong(Code.GRAPH_WRONG, "It is left as it is; on_fault='repair' would run it eagerly.")
+            return False
+        notice.say(Code.GRAPH_RUNS_EAGERLY, "Repaired: from now on it runs eagerly. That costs its speed-up.")
+        if autograd.current_node() is None:  # else a checkpoint may yet run it again, and must save the same tensors
+            self._eager.add(graph)
+        return True
 
     def _on_traced_op(self, op: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if not isinstance(op, OpOverload) or thread_state.suspensions > 0 or not self._is_in_force():
@@ -55,8 +93,10 @@ class CompiledCode:
             self._ops.keep(call.name, call.device.type)
 
     def _on_generated_code(self) -> None:
-        if not self._has_said and self._is_in_force():
-            self.say_unchecked()
+        if self._has_said or not self._is_in_force():
+            return
+        if self.audit is None or not (graphs.is_inside_a_captured_graph() or autograd.current_node() is not None):
+            self._say(_NOT_AUDITED if self.audit is None else COMPILED_EARLIER)
 
     def note_call(self, match: Match) -> None:
         """Note that a call which meets the rule has really run, and so has been dealt with."""
@@ -75,10 +115,16 @@ class CompiledCode:
                 )
 
     def say_unchecked(self) -> None:
+        """Hear that there is compiled code. If its graphs are checked, `finish` says whether any was missed."""
+        self._has_met_code = True
+        if self.audit is None:
+            self._say(_NOT_AUDITED)
+
+    def finish(self) -> None:
+        if self._has_met_code and not self._has_met_graph:
+            self._say(COMPILED_EARLIER)
+
+    def _say(self, message: str) -> None:
         if not self._has_said:
             self._has_said = True
-            message = (
-                "Compiled code runs as it is: its kernels are not checked, and a known fault is repaired only in an op "
-                "that it leaves to torch. Check a compiled model with devicesafe.compare(model, args, compile=True)."
-            )
             self._context.emit(Code.COMPILED_CODE, SUBJECT, self._ops.device_types[-1], message)

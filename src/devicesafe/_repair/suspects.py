@@ -41,10 +41,10 @@ class Notice:
     def say_repaired(self, remedy: Attempt) -> None:
         if remedy != "none":
             action, cost = REMEDIES[remedy]
-            self._emit(Code.OP_REPAIRED, f"Repaired: devicesafe {action}. That costs {cost}.")
+            self.say(Code.OP_REPAIRED, f"Repaired: devicesafe {action}. That costs {cost}.")
 
     def say_unconfirmed(self) -> None:
-        self._emit(Code.OP_UNCONFIRMED, "It is left as it is, since rerouting needs proof.")
+        self.say(Code.OP_UNCONFIRMED, "It is left as it is, since rerouting needs proof.")
 
     def say_left(self) -> None:
         self.say_wrong(Code.OP_WRONG, "It is left as it is; on_fault='repair' would work around it.")
@@ -54,11 +54,11 @@ class Notice:
 
     def say_wrong(self, code: Code, outcome: str) -> None:
         """Say that the op is wrong and stays so. Raise DeviceSafeError under `on_fault="raise"`."""
-        message = self._emit(code, outcome)
+        message = self.say(code, outcome)
         if self.context.config.on_fault == "raise":
             raise DeviceSafeError(f"{self.subject}: {message}")
 
-    def _emit(self, code: Code, outcome: str) -> str:
+    def say(self, code: Code, outcome: str) -> str:
         message = f"{self.why} {outcome} {self.advice}".strip()
         self.context.emit(code, self.subject, self.device, message, self.op, self.rule)
         return message

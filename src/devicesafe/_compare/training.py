@@ -1,0 +1,97 @@
+"""What a comparison of two deterministic runs cannot see: training mode's random draws, and torch's fast paths."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from devicesafe import _trees
+from devicesafe._compare import differences
+from devicesafe._compare.trial import NO_GRAD, Settings, Subject, TrialResult
+from devicesafe._placement import CPU, host_copy
+from devicesafe._reports.data import Finding
+from devicesafe._text import percent
+from devicesafe._torch_state import kept_random_streams
+from devicesafe._verify import slopes
+from devicesafe._verify.graph_runs import probe_like
+
+_PATHS_AGREE = 1e-6  # as a share of the output, in float64
+
+
+def judge_gradient_with_draws(subject: Subject, settings: Settings) -> Finding | None:
+    """Return a fault if, with its random draws on, the model's gradient is not the slope of its forward pass."""
+    with contextlib.ExitStack() as stack:
+        ratio = stack.enter_context(_slope_ratio(subject, settings))
+        control = Settings(CPU, settings.dtype)
+        why = slopes.why_not_the_slope(ratio, lambda: stack.enter_context(_slope_ratio(subject, control)))
+    if why is None:
+        return None
+    cause = "compilation" if settings.compile is not None else f"the device {settings.device.type}"
+    return Finding("fault", f"In training mode, {why}.", subject="(model)", phase="backward", cause=cause)
+
+
+@contextlib.contextmanager
+def _slope_ratio(subject: Subject, settings: Settings) -> Iterator[slopes.Ratio]:
+    with subject.prepared(settings) as (model, forward):
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+        def outputs() -> list[Tensor]:
+            with kept_random_streams(settings.device):
+                return [each for each in _trees.tensors(forward()) if each.requires_grad]
+
+        first = outputs()
+        probes = [probe_like(output, position) for position, output in enumerate(first)]
+        with kept_random_streams(settings.device):
+            torch.rand(1, device=settings.device)  # by now a real step has moved the stream
+            if first:
+                torch.autograd.backward(first, probes)
+        direction, slope = slopes.direction(weights, {n: w.grad for n, w in weights.items() if w.grad is not None})
+        origins = {name: weights[name].detach().clone() for name in direction}
+
+        def outputs_at(step: float) -> list[Tensor]:
+            with torch.no_grad():
+                for name, shift in direction.items():
+                    weights[name].copy_(origins[name] + shift * step)
+            return [each.detach() for each in outputs()]
+
+        def ratio(step: float) -> float:
+            triples = zip(outputs_at(step), outputs_at(-step), probes, strict=True)
+            rise = sum(float(((above - below) * probe).sum()) for above, below, probe in triples)
+            return rise / (2 * step * slope) if slope > 0 else math.nan
+
+        yield ratio
+
+
+def judge_reference_paths(subject: Subject, reference: Settings, expected: TrialResult) -> Finding | None:
+    """Return a fault if torch's fast path for transformers, which `no_grad` switches on, gives another output."""
+    if not any(
+        isinstance(module, (nn.MultiheadAttention, nn.TransformerEncoderLayer)) for module in subject.model.modules()
+    ):
+        return None
+    with subject.prepared(reference) as (model, forward), torch.no_grad():
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder):  # it would zero the padded positions, by design
+                module.use_nested_tensor = module.enable_nested_tensor = False
+        fast = _trees.named_tensors(forward(), "output")
+    for name, tensor in fast.items():
+        right = expected.outputs.get(name)
+        if right is None or not right.is_floating_point() or tensor.shape != right.shape:
+            continue
+        tensor = host_copy(tensor)
+        off = differences.relative(tensor.where(tensor.isfinite().any(-1, keepdim=True), right), right)
+        if off > _PATHS_AGREE:
+            message = (
+                f"Under no_grad, {name} is {percent(off)} off what it is with gradients, both in float64 on the CPU. "
+                "So torch's fast path for transformers is wrong for this model, and the device is not to blame."
+            )
+            finding = Finding(
+                "fault", message, subject=name + NO_GRAD, phase="forward", error=off, allowed=_PATHS_AGREE
+            )
+            remedy = "torch.backends.mha.set_fastpath_enabled(False)"
+            return dataclasses.replace(finding, cause="torch's fast path for transformers", remedy=remedy)
+    return None

@@ -1,0 +1,225 @@
+"""The graphs that torch.compile captures, each with the code that its backend made of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.fx import GraphModule
+
+from devicesafe import _patches
+
+Args = tuple[object, ...]
+Function = Callable[..., Sequence[object]]
+Listener = Callable[["CapturedGraph", Args, Function], Sequence[object]]  # runs the call, through its last argument
+
+BACKWARD_NODE = "CompiledFunctionBackward"
+
+# What may be run a second time. Anything else may have effects that copies of the inputs do not hold.
+_PURE_PACKAGES = ("torch", "_operator", "operator", "builtins", "math", "einops")
+_IMPURE_MODULES = ("torch.distributed", "torch._dynamo", "torch._inductor", "torch.cuda", "torch._C._distributed")
+_PURE_HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "cond", "wrap")
+_IMPURE_NAMES = ("register_hook", "backward", "record_stream", "retain_grad", "set_", "resize_", "manual_seed", "print")
+
+
+@dataclasses.dataclass(eq=False)
+class CapturedGraph:
+    """`eager` runs the ops as Dynamo captured them, before any backend could rewrite them."""
+
+    name: str  # of the module's class or of the function
+    location: str
+    eager: GraphModule
+    compiled: Function
+    why_not_runnable: str | None  # a second time
+    fault: str | None = None  # in whole sentences, once a check has found it wrong
+    has_run_backward: bool = False
+
+    def input_names(self) -> list[str]:
+        nodes = [node for node in self.eager.graph.nodes if node.op == "placeholder"]
+        return [_readable(str(node.target)) for node in nodes]
+
+    def bytes_of_values(self) -> int:
+        """Return the size of all the tensors that an eager run makes, as they were when it was traced."""
+        values = (node.meta.get("example_value") for node in self.eager.graph.nodes)
+        sizes = (value.numel() * value.element_size() for value in values if isinstance(value, Tensor))
+        return sum(size if isinstance(size, int) else size.node.hint or 0 for size in sizes)
+
+
+class _Calls(threading.local):
+    depth = 0  # of the calls of captured graphs that a listener has been given
+
+
+_listeners: list[Listener] = []
+_calls = _Calls()
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Capture the graphs that are compiled during the block, and hand each call of a captured graph to `listener`.
+
+    A graph stays in Dynamo's cache after the block. With no listener, its calls go straight to the compiled code.
+    """
+    output_graph = importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    with _patches.wrapped(output_graph, "call_user_compiler", _capturing):
+        _listeners.append(listener)
+        try:
+            yield
+        finally:
+            _listeners.remove(listener)
+
+
+def is_inside_a_captured_graph() -> bool:
+    return _calls.depth > 0
+
+
+def _capturing(original: Callable[..., Function]) -> Callable[..., Function]:
+    def call_user_compiler(output: Any, module: GraphModule, *args: object, **kwargs: object) -> Function:
+        graph = None
+        # What is exported or saved must hold the backend's own function.
+        if not (output.export or getattr(output, "package", None)):
+            with contextlib.suppress(Exception):
+                graph = _capture(output, module)
+        compiled = original(output, module, *args, **kwargs)
+        if graph is None:
+            return compiled
+        graph.compiled = compiled
+        return _with_listeners(graph)
+
+    return call_user_compiler
+
+
+def _with_listeners(graph: CapturedGraph) -> Function:
+    def run_through(listeners: list[Listener], args: Args) -> Sequence[object]:
+        if not listeners:
+            return graph.compiled(*args)
+        return listeners[-1](graph, args, lambda *each: run_through(listeners[:-1], each))
+
+    def run(*args: object) -> Sequence[object]:
+        if not _listeners:
+            return graph.compiled(*args)
+        _calls.depth += 1
+        try:
+            return run_through(list(_listeners), args)
+        finally:
+            _calls.depth -= 1
+
+    return run
+
+
+def _capture(output: Any, module: GraphModule) -> CapturedGraph:
+    eager = _copy_of(module)
+    code, owner = output.root_tx.f_code, output.root_tx.f_locals.get("self")
+    name = code.co_name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0] or code.co_name
+    location = f"{code.co_filename}:{code.co_firstlineno}"
+    if isinstance(owner, torch.nn.Module):
+        name = type(owner).__name__ if name == "forward" else f"{type(owner).__name__}.{name}"
+    elif isinstance(wrapped := output.root_tx.f_locals.get("fn"), torch.nn.Module):  # one of torch's own layers
+        name, location = type(wrapped).__name__, ""
+    return CapturedGraph(name, location, eager, eager, _why_not_runnable(module, output.compiler_fn))
+
+
+def _copy_of(module: GraphModule) -> GraphModule:
+    """Copy the graph and its subgraphs, since a backend may rewrite them in place. Tensors are shared."""
+    copied = GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in list(copied.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(copied, name, _copy_of(child))
+    return copied
+
+
+def _why_not_runnable(module: GraphModule, backend: object) -> str | None:
+    if _uses_cuda_graphs(backend):
+        return "it is replayed as a CUDA graph, which a second call would disturb"
+    if next(module.parameters(), None) is not None or any(node.op == "call_module" for node in module.graph.nodes):
+        return "it holds the model's own weights, as it does before torch 2.5, so it cannot be run on copies"
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+            if node.op in ("call_function", "call_method") and not _is_pure(node.target):
+                name = getattr(node.target, "__name__", node.target)
+                return f"it calls {name}, a collective, hook or custom op, which may not be run twice"
+    return None
+
+
+def _is_pure(target: Any) -> bool:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() in _PURE_HIGHER_ORDER
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(target).startswith(("aten.", "prims."))
+    if getattr(target, "__name__", target) in _IMPURE_NAMES:
+        return False
+    package = getattr(target, "__module__", None) or "torch"  # a method of Tensor has none
+    return package.partition(".")[0] in _PURE_PACKAGES and not package.startswith(_IMPURE_MODULES)
+
+
+def _uses_cuda_graphs(backend: Any) -> bool:
+    inductor = sys.modules.get("torch._inductor.config")
+    if inductor is not None and inductor.triton.cudagraphs:
+        return True
+    for _ in range(8):  # through the wrappers of Dynamo and of DistributedDataParallel
+        options = getattr(backend, "config", None)
+        if isinstance(options, dict) and options.get("triton.cudagraphs"):
+            return True
+        if getattr(backend, "compiler_name", None) == "cudagraphs":
+            return True
+        inner = getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None))
+        backend = inner or getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)
+    return False
+
+
+def _readable(placeholder: str) -> str:
+    """Turn `L_self_modules_head_parameters_weight_` into `head.weight`."""
+    name = placeholder.removeprefix("L_").removeprefix("l_").removesuffix("_")
+    for kind in ("_modules_", "_parameters_", "_buffers_"):
+        name = name.replace(kind, ".")
+    return name.removeprefix("self.").removeprefix("fn.")
+
+
+# ---- running one again ---------------------------------------------------------------------------------------------
+
+
+def is_transformed() -> bool:
+    """Return whether this thread is inside `vmap`, `grad` or the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def kept_thread_state() -> Iterator[None]:
+    """Put grad mode and autocast back afterwards. A graph may switch them, and an error may stop it halfway."""
+    state: Any = torch._C
+    nesting = torch.autocast_increment_nesting() - 1
+    keys = state._dispatch_tls_local_include_set(), state._dispatch_tls_local_exclude_set()
+    try:
+        with state._ForceDispatchKeyGuard(*keys), torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        while torch.autocast_decrement_nesting() > nesting:
+            pass
+        if nesting == 0:
+            torch.clear_autocast_cache()
+
+
+def backward_nodes(outputs: Sequence[Tensor]) -> list[Node]:
+    """List the nodes behind these outputs that would compile their backward graph when they first ran."""
+    seen: set[Node] = set()
+    todo = [output.grad_fn for output in outputs]
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+    return [node for node in seen if node.name() == BACKWARD_NODE]
+
+
+def gradient_edge(tensor: Tensor) -> tuple[Node, int]:
+    """Return what stands for the tensor in the `next_functions` of the nodes that use it."""
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr

@@ -1,0 +1,97 @@
+"""One operator in one dtype: its samples are run forward and backward under an audit."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from devicesafe import _trees
+from devicesafe._audit.findings import BlockAudit
+from devicesafe._compat import devices, samples
+from devicesafe._compat.samples import Sample
+from devicesafe._context import RunContext
+from devicesafe._placement import fits
+from devicesafe._reports.report import Report
+from devicesafe._text import brief
+
+MAX_ELEMENTS = 1 << 20  # of a sample's tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    operator: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} in {self.dtype}"
+
+
+@dataclasses.dataclass
+class Outcome:
+    report: Report
+    samples: int = 0  # that ran
+    refusal: str | None = None  # the device's first error on a sample that the CPU runs
+
+
+def cases(pattern: str, dtypes: Sequence[str]) -> list[Case]:
+    entries = {name: entry for name, entry in samples.operators().items() if re.search(pattern, name)}
+    pairs = ((name, dtype) for name in entries for dtype in dtypes)
+    return [Case(name, dtype) for name, dtype in pairs if samples.supports(entries[name], getattr(torch, dtype))]
+
+
+def works_of(case: Case, device: torch.device, most: int) -> Iterator[tuple[Sample, Callable[[], None]]]:
+    """Yield up to `most` samples from all over the case's, each with a function that runs it on the device."""
+    torch.manual_seed(0)
+    found = list(samples.samples_of(samples.operators()[case.operator], getattr(torch, case.dtype)))
+    for number, sample in enumerate(found[:: -(-len(found) // most) or 1]):
+        tensors = _trees.tensors((sample.args, sample.kwargs))
+        if all(t.layout is torch.strided and t.numel() <= MAX_ELEMENTS and fits(t.dtype, device) for t in tensors):
+            yield sample, _work(sample, device, is_strided=number % 2 == 1)
+
+
+def run(case: Case, device: torch.device, most: int, context: RunContext) -> Outcome:
+    """Audit the case in this process. It moves the random streams."""
+    outcome = Outcome(Report("doctor", str(case)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        works = list(works_of(case, device, most))
+        failed: list[tuple[Sample, Exception]] = []
+        with BlockAudit(outcome.report, context, device_type=device.type, remembers=False).active():
+            for sample, work in works:
+                try:
+                    work()
+                    outcome.samples += 1
+                except Exception as error:
+                    failed.append((sample, error))
+        for sample, refusal in failed[:1]:
+            with contextlib.suppress(Exception):
+                _work(sample, torch.device("cpu"), is_strided=False)()
+                outcome.refusal = brief(refusal)
+    return outcome
+
+
+def _work(sample: Sample, device: torch.device, is_strided: bool) -> Callable[[], None]:
+    def place(tensor: Tensor) -> Tensor:
+        placed = tensor.detach().to(device, copy=True)
+        if is_strided and device.type not in devices.LAZY and tensor.is_floating_point() and tensor.dim() > 0:
+            placed = torch.stack([placed, placed], -1)[..., 1]  # with gaps and an offset, which kernels often forget
+        return placed.requires_grad_(tensor.requires_grad)
+
+    args, kwargs = _trees.map_tensors((sample.args, sample.kwargs), place)
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": device}
+
+    def work() -> None:
+        outputs = [each for each in _trees.tensors(sample.function(*args, **kwargs)) if each.requires_grad]
+        inputs = [each for each in _trees.tensors((args, kwargs)) if each.requires_grad]
+        if outputs and inputs:
+            gradients = [torch.randn(each.shape).to(each.dtype).to(each.device) for each in outputs]
+            torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
+
+    return work

@@ -1,0 +1,99 @@
+"""What a sweep found, as one report, and as the files that its owner can use or send on."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from devicesafe._reports.data import Evidence, Finding, Reproducer
+from devicesafe._reports.report import Report
+from devicesafe._sweep.cases import Outcome
+from devicesafe._sweep.worker import Progress
+from devicesafe._text import counted, first_few
+
+_HEADER = "format = 1\n"
+
+
+class Summary:
+    """Keeps one finding for each op, however many operators and dtypes led to it."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._findings: dict[str, Finding] = {}
+        self._doubtful: dict[str, Finding] = {}
+        self._cases_of: dict[str, list[str]] = {}
+        self._reproducers: dict[str, Reproducer] = {}
+        self._refused: dict[str, str] = {}
+        self._unchecked: list[str] = []
+        self._cases = self._samples = self._checked = 0
+
+    @property
+    def faults(self) -> int:
+        return len(self._findings)
+
+    def add(self, progress: Progress) -> None:
+        case, outcome = str(progress.case), progress.outcome
+        self._cases += 1
+        if not isinstance(outcome, Outcome):
+            message = f"{case} {outcome.result}: {outcome.detail}."
+            evidence: Evidence = "hung" if outcome.result == "hung" else "crashed"
+            self._findings[case] = Finding("fault", message, subject=case, cause=message, evidence=evidence)
+            return
+        self._samples += outcome.samples
+        self._checked += outcome.report.checked
+        for finding in outcome.report.findings:
+            self._findings.setdefault(str(finding.op), dataclasses.replace(finding, subject=case, location=None))
+            self._cases_of.setdefault(str(finding.op), []).append(case)
+        for finding in outcome.report.unconfirmed:
+            self._doubtful.setdefault(str(finding.op), dataclasses.replace(finding, subject=case, location=None))
+        for reproducer in outcome.report.reproducers:
+            known = self._reproducers.get(reproducer.name)
+            if known is None or (reproducer.shows_fault and not known.shows_fault):
+                self._reproducers[reproducer.name] = reproducer
+        if outcome.refusal is not None:
+            self._refused[case] = outcome.refusal
+        elif outcome.report.unchecked:
+            self._unchecked.append(case)
+
+    def report(self, total: int) -> Report:
+        report = Report("doctor", f"{self._subject}, sweep", checked=self._checked)
+        for key, finding in self._findings.items():
+            cases = list(dict.fromkeys(self._cases_of.get(key, [])))
+            seen = f" Seen in {first_few(cases, 3)}." if cases else ""
+            report.findings.append(dataclasses.replace(finding, message=finding.message + seen, count=len(cases) or 1))
+        report.unconfirmed = [finding for op, finding in self._doubtful.items() if op not in self._findings]
+        report.reproducers = list(self._reproducers.values())
+        report.notes.append(
+            f"Ran {self._samples:,} samples of {counted(self._cases, 'operator')}, each dtype counted apart, and "
+            f"checked {self._checked:,} distinct calls against float64."
+        )
+        if self._cases < total:
+            report.unchecked.append(f"The sweep was stopped with {total - self._cases:,} of {total:,} operators to go.")
+        if self._refused:
+            report.unchecked.append(
+                f"The device raised an error on samples of {len(self._refused):,}: {first_few(list(self._refused), 6)}."
+            )
+        if self._unchecked:
+            report.unchecked.append(
+                f"Some calls of {len(self._unchecked):,} could not be judged: {first_few(self._unchecked, 6)}."
+            )
+        report.details["sweep"] = {"refused": self._refused, "partly_checked": self._unchecked}
+        return report
+
+
+def save(report: Report, folder: Path) -> None:
+    """Write the report, a script for each wrong op, and one rule file for all of them. Note the paths in the report."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for reproducer in report.reproducers:
+        (folder / f"{reproducer.name}.py").write_text(reproducer.script, encoding="utf-8")
+    listed = {finding.catalog_entry for finding in report.findings if finding.rule is not None}
+    entries = [each.entry.removeprefix(_HEADER) for each in report.reproducers if each.entry not in listed]
+    (folder / "rules.toml").write_text(_HEADER + "".join(entries), encoding="utf-8")
+    report.notes.append(f"The report is in {folder / 'report.html'}.")
+    if entries:
+        report.notes.append(
+            f"That folder has a script for each wrong op, which needs torch alone. To work around those ops, give "
+            f"devicesafe catalog={str(folder / 'rules.toml')!r}. Please send us the folder: it holds none of your data."
+        )
+    report.save(folder / "report.html")
+    report.save(folder / "report.json")

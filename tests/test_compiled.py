@@ -1,0 +1,219 @@
+"""Graphs that torch.compile makes are checked while they train."""
+
+import copy
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import devicesafe
+from devicesafe._catalog import probing
+from devicesafe._compat.dynamo import rewriting_backend
+from devicesafe.lightning import DeviceSafe
+from tests.helpers import WARNINGS, aten, events, loader, trainer
+
+pytestmark = [
+    pytest.mark.skipif(torch.__version__ < "2.5", reason="its graphs hold the model's weights, and are not checked"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def empty_caches():
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()
+
+
+def miscompiling(forward=None, backward=None, fired=None):
+    """Return a backend that puts another op in the place of one, in the forward or the backward graph."""
+
+    def compiler(swap):
+        def compile_graph(graph, inputs):
+            for node in graph.graph.nodes:
+                if swap is not None and node.target is swap[0]:
+                    node.target = swap[1]
+                    fired.append(node.name)
+            graph.recompile()
+
+            def boxed(args):
+                return graph(*args)
+
+            boxed._boxed_call = True
+            return boxed
+
+        return compile_graph
+
+    return aot_autograd(fw_compiler=compiler(forward), bw_compiler=compiler(backward))
+
+
+WRONG_FORWARD = {"forward": (aten.tanh.default, aten.sin.default)}
+WRONG_BACKWARD = {"backward": (aten.tanh_backward.default, aten.sigmoid_backward.default)}
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.first, self.norm, self.last, self.dropout = nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Linear(64, 1), dropout
+
+    def forward(self, x):
+        return self.last(F.dropout(self.norm(self.first(x)).tanh(), self.dropout, self.training))
+
+
+class Fitted(pl.LightningModule):
+    def __init__(self, net, **options):
+        super().__init__()
+        self.net, self.run = net, torch.compile(net, **options) if options else net
+
+    def training_step(self, batch, index):
+        return (self.run(batch[0]) - batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.05)
+
+
+def fit(make, *callbacks, data=None, precision=32, **options):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    module = Fitted(make(), **options)
+    trainer(*callbacks, precision=precision).fit(
+        module, data or loader(torch.randn(96, 4), torch.randn(96, 1), batch_size=16)
+    )
+    return torch.cat([*(each.flatten().float() for each in module.net.state_dict().values()), torch.rand(3)])
+
+
+@pytest.mark.parametrize("fault", [WRONG_FORWARD, WRONG_BACKWARD])
+def test_a_wrong_graph_runs_eagerly_from_its_first_step(fault):
+    right, fired = fit(Block), []
+    assert not torch.allclose(fit(Block, backend=miscompiling(**fault, fired=fired)), right, atol=1e-2) and fired
+    assert torch.allclose(fit(Block, DeviceSafe(), backend=miscompiling(**fault, fired=fired)), right, atol=1e-5)
+    (event,) = events(*WARNINGS)
+    assert (event.code, event.subject) == ("graph-runs-eagerly", "Block")
+    assert "test_compiled.py:" in event.message and "off eager's, where rounding explains" in event.message
+
+
+def test_warn_raise_and_never():
+    backend = miscompiling(**WRONG_FORWARD, fired=[])
+    wrong = fit(Block, backend=backend)
+    assert torch.equal(fit(Block, DeviceSafe(audit="never"), backend=backend), wrong) and not events(*WARNINGS)
+    assert torch.equal(fit(Block, DeviceSafe(on_fault="warn"), backend=backend), wrong)
+    assert [event.code for event in events(*WARNINGS)] == ["graph-wrong"]
+    with pytest.raises(devicesafe.DeviceSafeError, match="torch.compile made of Block"):
+        fit(Block, DeviceSafe(on_fault="raise"), backend=backend)
+
+
+def test_an_audit_names_the_function_and_a_later_guard_repairs_it():
+    def squash(x):
+        return x.tanh() * 2
+
+    compiled, x = torch.compile(squash, backend=miscompiling(**WRONG_FORWARD, fired=[])), 3 * torch.randn(50)
+    with devicesafe.audit() as report:
+        wrong = compiled(x)
+    assert [finding.subject for finding in report.faults] == ["squash"] and not torch.allclose(wrong, squash(x))
+    with devicesafe.guard():
+        assert torch.equal(compiled(x), squash(x))
+    assert torch.equal(compiled(x), wrong)
+
+
+def test_a_graph_that_goes_wrong_later_is_found_by_a_sample():
+    calls = []
+
+    def backend(graph, inputs):
+        return lambda *args: [out * (2 if len(calls) > 2 else 1) for out in graph(*args)]
+
+    compiled, x = torch.compile(lambda x: x.tanh(), backend=backend), torch.randn(8)
+    with devicesafe.guard(audit="always") as report:
+        while len(calls) < 6:
+            calls.append(compiled(x))
+    assert not report.ok and torch.equal(calls[-1], x.tanh())
+
+
+@pytest.mark.parametrize(
+    ("backend", "dropout", "precision"),
+    [
+        ("aot_eager", 0.3, 32),
+        ("eager", 0.0, "bf16-mixed"),
+        pytest.param("inductor", 0.0, "bf16-mixed", marks=pytest.mark.once),
+        pytest.param("inductor", 0.3, 32, marks=pytest.mark.once),
+    ],
+)
+def test_a_healthy_model_stays_compiled_and_bit_identical(backend, dropout, precision):
+    options = {"backend": backend, "precision": precision}
+    assert torch.equal(fit(lambda: Block(dropout), DeviceSafe(), **options), fit(lambda: Block(dropout), **options))
+    gaps = [event.message for event in events("unchecked")]
+    assert not events(*WARNINGS) and len(gaps) == (backend == "inductor" and dropout > 0), gaps
+    assert all("other random numbers" in message for message in gaps)
+
+
+def test_the_users_backward_may_retain_its_graph_or_be_checkpointed():
+    def gradients(net):
+        compiled, x = torch.compile(net, backend="aot_eager"), torch.linspace(-1, 1, 32).view(8, 4)
+        loss = compiled(x).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        for _ in range(4):
+            checkpoint(compiled, x, use_reentrant=False).sum().backward()
+        torch._dynamo.reset()
+        return [each.grad for each in net.parameters()] + list(net.buffers())
+
+    net = Block()
+    stock = gradients(copy.deepcopy(net))
+    with devicesafe.guard(audit="always") as report:
+        assert all(map(torch.equal, gradients(net), stock))
+    assert report.ok and "Checked 1 compiled graph" in str(report)
+
+
+def test_what_cannot_be_checked_is_said():
+    library, calls = torch.library.Library("counting", "DEF"), []
+    library.define("note(Tensor x) -> Tensor")
+    library.impl("note", lambda x: calls.append(1) or x.clone(), "CPU")
+    library.impl("note", torch.empty_like, "Meta")
+    earlier = torch.compile(lambda x: x + 1, backend="eager")
+    earlier(torch.ones(2))
+    with devicesafe.audit() as report:
+        earlier(torch.ones(2))
+    assert "compiled before" in str(report)
+    with devicesafe.audit() as report:
+        torch.compile(lambda x: torch.ops.counting.note(x) + 1, backend="eager")(torch.ones(2))
+    assert calls == [1] and "may not be run twice" in str(report)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 96)
+
+    def forward(self, x):
+        q, k, v = (part.contiguous() for part in self.project(x).chunk(3, -1))
+        scores = q.permute(0, 2, 1, 3) @ k.permute(0, 2, 3, 1)
+        return (scores * 0.25).softmax(-1) @ v.permute(0, 2, 1, 3)
+
+
+def shows(probe):
+    if probing.run(probe, torch.device("cpu")).result != "fired":
+        pytest.skip("this torch does not have the fault")
+
+
+@pytest.mark.once
+def test_a_real_miscompilation_of_attention_is_found_with_no_rule():
+    rule = "cpu-inductor-attention-permuted-key"
+    shows(rule)
+    data = loader(torch.randn(6, 8, 8, 32), torch.randn(6, 8, 8, 32), batch_size=2)
+    right = fit(Attention, data=data)
+    assert not torch.allclose(fit(Attention, data=data, backend=rewriting_backend()), right, atol=1e-4)
+    assert torch.allclose(fit(Attention, DeviceSafe(ignore=rule), data=data, backend="inductor"), right, atol=1e-6)
+    assert [(event.code, event.subject) for event in events(*WARNINGS)] == [("graph-runs-eagerly", "Attention")]
+
+
+@pytest.mark.once
+def test_a_real_backward_that_draws_a_new_dropout_mask_is_found():
+    shows("inductor-recomputed-dropout")
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        fit(lambda: Block(0.3), DeviceSafe(), backend="inductor")
+        report = devicesafe.compare(Block(0.3), torch.randn(16, 4), "cpu", compile=True)
+    assert "off the slope of its own forward pass" in events("repair")[0].message
+    assert any("off the slope" in finding.message for finding in report.faults), str(report)
