@@ -13,8 +13,10 @@ import devicesafe
 from devicesafe import audit
 from devicesafe._verify import slices
 from tests.faults import needs_fault
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from tests.test_guard import segmentation_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore:TF32 acceleration on top of oneDNN")  # from `mkldnn.flags`
 
 
 class Mixed(nn.Module):
@@ -146,7 +148,5 @@ with devicesafe.audit() if sys.argv[1] == "audit" else contextlib.nullcontext() 
 assert report is None or report.ok and not report.unchecked, str(report)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-    plain, audited = (
-        int(python("-c", script, word, env={"PYTHONPATH": str(ROOT)}).stdout) for word in ("plain", "audit")
-    )
+    plain, audited = (int(python("-c", script, word).stdout) for word in ("plain", "audit"))
     assert (audited - plain) / 1024 < 512

@@ -59,7 +59,7 @@ def test_every_tensor_has_a_name_and_the_model_is_left_as_it_was():
     assert report.ok and report.causes[0]["line"] == "model.float()", str(report)
     assert [row["name"] for row in report.tensors] == ["output", "input[0].grad"] + [
         f"{n}.grad" for n, _ in model.named_parameters()
-    ]
+    ] + [f"1.{n} after the call" for n, _ in model[1].named_buffers()]
     assert [layer["name"] for layer in report.layers] == [*"012345", "(model)"]
     assert "0.bias.grad" in report.unchecked[-1]  # it is zero but for rounding, in front of a batch norm
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -154,7 +154,7 @@ def test_a_model_that_is_already_compiled_keeps_its_backend():
 
 def test_the_assertion():
     assert assert_matches_float64(Scaled(), {"x": torch.randn(4, 32)}, "cpu").ok
-    with pytest.raises(AssertionError, match=r"output\.logits is 5\.0e-02 from float64"):
+    with pytest.raises(AssertionError, match=r"output\.logits is 5% off float64"):
         assert_matches_float64(Scaled(off=1.05), torch.randn(4, 32), "cpu")
 
 

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import devicesafe
 from devicesafe._catalog import probing
-from devicesafe._compat.dynamo import rewriting_backend
 from devicesafe.lightning import DeviceSafe
 from tests.helpers import WARNINGS, aten, events, loader, trainer
 
@@ -102,7 +101,7 @@ def test_warn_raise_and_never():
     assert torch.equal(fit(Block, DeviceSafe(audit="never"), backend=backend), wrong) and not events(*WARNINGS)
     assert torch.equal(fit(Block, DeviceSafe(on_fault="warn"), backend=backend), wrong)
     assert [event.code for event in events(*WARNINGS)] == ["graph-wrong"]
-    with pytest.raises(devicesafe.DeviceSafeError, match="torch.compile made of Block"):
+    with pytest.raises(devicesafe.DeviceSafeError, match="compile made of Block"):
         fit(Block, DeviceSafe(on_fault="raise"), backend=backend)
 
 
@@ -204,7 +203,7 @@ def test_a_real_miscompilation_of_attention_is_found_with_no_rule():
     shows(rule)
     data = loader(torch.randn(6, 8, 8, 32), torch.randn(6, 8, 8, 32), batch_size=2)
     right = fit(Attention, data=data)
-    assert not torch.allclose(fit(Attention, data=data, backend=rewriting_backend()), right, atol=1e-4)
+    assert not torch.allclose(fit(Attention, data=data, backend="inductor"), right, atol=1e-4)
     assert torch.allclose(fit(Attention, DeviceSafe(ignore=rule), data=data, backend="inductor"), right, atol=1e-6)
     assert [(event.code, event.subject) for event in events(*WARNINGS)] == [("graph-runs-eagerly", "Attention")]
 

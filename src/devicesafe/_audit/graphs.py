@@ -48,7 +48,8 @@ class WrongGraph:
 
     def explain(self) -> str:
         where = f" ({self.graph.location})" if self.graph.location else ""
-        return f"The code that torch.compile made of {self.graph.name}{where} is wrong on {self.device.type}: {self.verdict}."
+        code = f"The code that torch.compile made of {self.graph.name}{where}"
+        return f"{code} is wrong on {self.device.type}: {self.verdict}."
 
 
 @dataclasses.dataclass
@@ -84,8 +85,8 @@ class _AuditedOps(OpMode):
 class GraphAudit:
     """Its `run` is a listener for graphs' calls.
 
-    `on_wrong_graph` returns whether the graph is to run eagerly. The ops of the eager run are audited where `audits_ops`
-    says so, and `on_wrong_op` hears of one whose fault the compiled code shares.
+    `on_wrong_graph` returns whether the graph is to run eagerly. The ops of the eager run are audited where
+    `audits_ops` says so, and `on_wrong_op` hears of one whose fault the compiled code shares.
     """
 
     def __init__(
@@ -119,7 +120,7 @@ class GraphAudit:
             return graph.eager(*args)
         if not call.needs_gradient or graph.has_run_backward or check is None or graph.fault is not None:
             return run_call(*args)
-        # The first backward pass compiles the backward graph, with or without room for `retain_graph`. It must be the user's.
+        # The first backward pass compiles its graph with or without room for `retain_graph`, so it must be the user's.
         call.tensors |= {position: _copy_of(call.tensors[position]) for position in check.written}
         versions = [modules.version_of(tensor) for tensor in call.tensors.values()]
         outputs = run_call(*args)

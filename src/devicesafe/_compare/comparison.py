@@ -96,7 +96,8 @@ class Comparison:
         if expected.drew_random:
             self.subject.without_dropout = True
             self.report.notes.append(
-                "The model draws random numbers, so its tensors were compared in eval mode, apart from its norms. Its ops were checked in its own mode."
+                "The model draws random numbers, so its tensors were compared in eval mode, apart from its norms. "
+                "Its ops were checked in its own mode."
             )
             expected = self.subject.run(self.reference)
         return expected

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -108,6 +109,8 @@ class Subject:
             stack.enter_context(default_dtype(torch.float64))
         if settings.compile is not None:
             stack.enter_context(dynamo.empty_caches())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo asks for that of our inputs' copies
         for make in settings.contexts:
             stack.enter_context(make())
         return model

@@ -131,13 +131,14 @@ def empty_caches() -> Iterator[None]:
 def rewriting_backend() -> Callable[..., object]:
     """Return a backend that applies Inductor's graph rewrites and runs the result eagerly, with no C++ compiler."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 
-    def rewrite(graph: torch.fx.GraphModule, inputs: object) -> torch.fx.GraphModule:
+    def rewrite(graph: torch.fx.GraphModule, inputs: object) -> Callable[..., object]:
         joint_graph_passes(graph)
         graph.recompile()
-        return graph
+        return make_boxed_func(graph)
 
     return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
 

@@ -99,7 +99,7 @@ def _log_sigmoid_backward(call: Call, rounded: Round) -> Tensor:
 
 def _ctc_loss_backward(call: Call, rounded: Round) -> Tensor:
     names = ("log_probs", "targets", "input_lengths", "target_lengths", "blank", "zero_infinity")
-    loss, log_alpha = aten._ctc_loss(*(call[name] for name in names))
+    loss, log_alpha = aten._ctc_loss(*(call[name] for name in names))  # noqa: SLF001 (an op's name)
     return call.replace(neg_log_likelihood=loss, log_alpha=log_alpha).run()
 
 

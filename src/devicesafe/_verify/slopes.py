@@ -13,7 +13,7 @@ from torch import Tensor
 from devicesafe._text import percent
 
 K = TypeVar("K")
-# Takes a step along the direction, and returns the outputs' rise for each unit of it, divided by what the gradient says.
+# Takes a step along the direction, and returns the outputs' slope over it, divided by what the gradient says.
 Ratio = Callable[[float], float]
 
 STEPS = (1e-3, 2e-4)  # as shares of each input's size
@@ -46,6 +46,6 @@ def why_not_the_slope(compiled: Ratio, eager: Callable[[], Ratio]) -> str | None
     if not (max(ratios) - min(ratios) < _OFF and all(abs(control(step) - 1) < _RIGHT for step in STEPS)):
         return None
     return (
-        f"its gradient is {percent(abs(ratios[-1] - 1))} off the slope of its own forward pass, where eager's is within "
-        f"{percent(_RIGHT)}, as if backward drew other random numbers than forward"
+        f"its gradient is {percent(abs(ratios[-1] - 1))} off the slope of its own forward pass, where eager's is "
+        f"within {percent(_RIGHT)}, as if backward drew other random numbers than forward"
     )
