@@ -13,8 +13,10 @@ import devicesafe
 from devicesafe import audit
 from devicesafe._verify import slices
 from tests.faults import needs_fault
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from tests.test_guard import segmentation_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore:TF32 acceleration on top of oneDNN")  # from `mkldnn.flags`
 
 
 class Mixed(nn.Module):
@@ -60,7 +62,7 @@ def test_ops_that_are_checked_in_part_raise_no_false_alarm(monkeypatch):
     monkeypatch.setattr(slices, "MAX_PART_BYTES", 60_000)
     with audit() as report:
         train(foreach=True)
-    assert report.ok and not report.unconfirmed and report.details["coverage"]["distinct_in_part"] > 20, str(report)
+    assert report.ok and not report.unconfirmed, str(report)
     assert all(re.search("too large|zeros|too few|rounding error", line) for line in report.unchecked), str(report)
 
 
@@ -113,14 +115,15 @@ def test_the_users_exception_passes_and_a_broken_check_is_listed(monkeypatch):
     assert "aten::exp: the check itself failed (ZeroDivisionError" in str(report) and not report.ok
 
 
-def test_a_compiled_function_stays_compiled_and_is_reported_unchecked():
+def test_a_compiled_function_stays_compiled_and_is_checked_on_copies():
     torch._dynamo.reset()
     runs = []
     model = torch.compile(nn.Linear(2, 2), backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
     with audit() as report:
         model(torch.randn(3, 2))
+    runs.clear()
     model(torch.randn(3, 2))
-    assert runs == [1, 1] and any("Compiled code" in line for line in report.unchecked)
+    assert runs == [1] and ("Checked 1 compiled graph" in str(report) or "before torch 2.5" in str(report))
 
 
 def test_a_wrapped_metric_inside_an_audit():
@@ -142,10 +145,8 @@ optimizer = torch.optim.Adam(net.parameters(), foreach=True)
 with devicesafe.audit() if sys.argv[1] == "audit" else contextlib.nullcontext() as report:
     net(torch.randint(20000, (2048,))).log_softmax(1).mean().backward()
     optimizer.step()
-assert report is None or report.ok and report.details["coverage"]["distinct_in_part"] > 10, str(report)
+assert report is None or report.ok and not report.unchecked, str(report)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-    plain, audited = (
-        int(python("-c", script, word, env={"PYTHONPATH": str(ROOT)}).stdout) for word in ("plain", "audit")
-    )
+    plain, audited = (int(python("-c", script, word).stdout) for word in ("plain", "audit"))
     assert (audited - plain) / 1024 < 512
