@@ -94,11 +94,11 @@ class _TrainerRun:
 
     def on_batch_start(self, state: State, logger: Logger) -> None:
         if self._session is not None:
-            self._session.steps.begin(state.batch, is_training=True)
+            self._session.begin_batch(state.batch, is_training=True)
 
     def on_eval_batch_start(self, state: State, logger: Logger) -> None:
         if self._session is not None:
-            self._session.steps.begin(state.batch, is_training=False)
+            self._session.begin_batch(state.batch, is_training=False)
 
     on_predict_batch_start = on_eval_batch_start
 

@@ -91,7 +91,7 @@ class DeviceSafe(CallbackBase, _Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, *args: object, **kwargs: object
     ) -> None:
         if self._session is not None:
-            self._session.steps.begin(batch, trainer.training)
+            self._session.begin_batch(batch, trainer.training)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
 

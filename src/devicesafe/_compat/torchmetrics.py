@@ -1,31 +1,33 @@
-"""The private parts of torchmetrics."""
+"""The private parts of torchmetrics. Without that package there are empty classes, so that the rest still imports."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import importlib.util
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from packaging.version import Version
 from torch import Tensor
 
 from devicesafe import _patches
-from devicesafe._errors import MissingPackageError
 
-try:
+IS_INSTALLED = importlib.util.find_spec("torchmetrics") is not None
+
+if TYPE_CHECKING or IS_INSTALLED:
     from torchmetrics import Metric, MetricCollection
-except ModuleNotFoundError as error:
-    if error.name != "torchmetrics":
-        raise
-    raise MissingPackageError("devicesafe.wrap needs torchmetrics. Run: pip install torchmetrics") from error
-
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
-from torchmetrics.utilities.distributed import gather_all_tensors
+    from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+    from torchmetrics.utilities.distributed import gather_all_tensors
+else:
+    Metric = type("Metric", (torch.nn.Module,), {"update_count": property(operator.attrgetter("_update_count"))})
+    MetricCollection = type("MetricCollection", (torch.nn.Module,), {})
+    dim_zero_cat = dim_zero_mean = gather_all_tensors = None
 
 __all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
 
@@ -43,6 +45,32 @@ defaults: Callable[[Metric], dict[str, State]] = operator.attrgetter(DEFAULTS_KE
 reductions: Callable[[Metric], dict[str, object]] = operator.attrgetter("_reductions")
 children: Callable[[torch.nn.Module], dict[str, object]] = operator.attrgetter("_modules")
 buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+
+
+class Proxy(Metric):
+    """A metric with no states, which stands for a function or for another library's metric."""
+
+    def __init__(self, device: torch.device) -> None:
+        torch.nn.Module.__init__(self)  # not Metric's, which a run hears of
+        vars(self).update(_defaults={}, _reductions={}, _device=device, _update_count=2, compute_on_cpu=False)
+
+    def update(self) -> None:
+        raise NotImplementedError
+
+    def compute(self) -> None:
+        raise NotImplementedError
+
+
+def public_functions() -> list[Any]:
+    """List what `torchmetrics.functional` and its packages export. It imports the light ones among those."""
+    for name in ("clustering", "segmentation", "shape"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"torchmetrics.functional.{name}")
+    names = [name for name in list(sys.modules) if name.startswith("torchmetrics.functional") and name.count(".") <= 2]
+    exported = (
+        getattr(sys.modules[name], each, None) for name in names for each in vars(sys.modules[name]).get("__all__", ())
+    )
+    return list(dict.fromkeys(each for each in exported if callable(each)))
 
 
 # The device that a metric was last sent to. Every call reads it, and a getter is quicker than a function.

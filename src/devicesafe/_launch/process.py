@@ -24,6 +24,8 @@ from devicesafe._repair.repairer import Repairer
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
+    from devicesafe._metrics.functional import RunFunctions
+
 
 def protect() -> None:
     """Start, and cover the libraries that have been imported since the last call."""
@@ -40,6 +42,8 @@ class ProtectedProcess:
     def __init__(self) -> None:
         self._context = RunContext(Config())
         self._metrics_used = 0  # outside any trainer
+        self._functions: RunFunctions | None = None
+        self._has_optimizer = False
         self._uncovered: dict[str, Callable[[], None]] = {
             "torchmetrics": self._cover_metrics,
             "composer": self._cover_composer,
@@ -50,6 +54,7 @@ class ProtectedProcess:
         self._stack.enter_context(self._repairer.active(["cpu"]))
         self._audits = ScriptAuditHooks(self._context, self._repairer)
         self._stack.enter_context(self._audits.installed())
+        self._stack.enter_context(_patches.wrapped(torch.optim.Optimizer, "__init__", self._noting_optimizers))
         if torch.backends.mps.is_available():
             self._add_device("mps")
         # Asking for CUDA would start its driver, before the script has chosen its GPUs or forked.
@@ -67,6 +72,7 @@ class ProtectedProcess:
     def _cover_metrics(self) -> None:
         from devicesafe._compat import torchmetrics as tm_compat
         from devicesafe._metrics import wrapping
+        from devicesafe._metrics.functional import RunFunctions
         from devicesafe._metrics.runtime import runtime_of
 
         def on_first_call(metric: Metric) -> None:
@@ -77,6 +83,19 @@ class ProtectedProcess:
         if self._context.supports(Feature.METRICS):
             wrap = functools.partial(wrapping.wrap_unfinished, context=self._context, on_first_call=on_first_call)
             self._stack.enter_context(tm_compat.on_metric_created(wrap))
+            self._functions = RunFunctions(self._context, self._may_be_training)
+            self._stack.enter_context(self._functions.protected(in_all_threads=True))
+
+    def _noting_optimizers(self, init: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(init)
+        def note_and_init(*args: object, **kwargs: object) -> None:
+            self._has_optimizer = True
+            init(*args, **kwargs)
+
+        return note_and_init
+
+    def _may_be_training(self) -> bool:
+        return self._has_optimizer and not torch.is_inference_mode_enabled()
 
     def _cover_composer(self) -> None:
         trainer = getattr(sys.modules["composer"], "Trainer", None)
@@ -87,6 +106,8 @@ class ProtectedProcess:
         with contextlib.suppress(DeviceSafeError):  # it is too late to stop the script; the event is there
             self._repairer.between_steps()
         self._audits.finish()
+        if self._functions is not None:
+            self._metrics_used += len(self._functions.used())
         events = [event for event in recording.events() if not summary.was_shown(event)]
         # Print nothing if this process did no protected work, or a Trainer has already printed its summary.
         if not (events or self._metrics_used or self._audits.optimizer_steps):

@@ -265,7 +265,7 @@ def plan(facts: Facts) -> AsStock | OnCpu | Direct | Checked:
     # The `update` and the `compute` inside `forward` are retried each on its own.
     if facts.check is None:
         return Direct(can_retry=may_refuse and facts.phase != "forward")
-    return Checked(facts.check, can_retry=facts.phase == "compute" or (may_refuse and facts.phase == "update"))
+    return Checked(facts.check, can_retry=facts.phase == "compute" or (may_refuse and facts.phase != "forward"))
 
 
 # ---- doing ---------------------------------------------------------------------------------------------------------

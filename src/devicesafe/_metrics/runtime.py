@@ -24,7 +24,7 @@ from devicesafe._placement import CPU, fits, has_float64
 from devicesafe._text import dtype_name
 
 ATTRIBUTE = "_devicesafe"
-MetricPhase = Literal["update", "compute", "forward", "update_metric"]
+MetricPhase = Literal["update", "compute", "forward", "update_metric", "call"]
 
 # The families of torchmetrics that are known to run no convolution and no recurrent layer.
 _NEVER_CONVOLVE = ("torchmetrics.classification.", "torchmetrics.regression.", "torchmetrics.aggregation")
@@ -68,6 +68,11 @@ class MetricTraits:
             update_ignores_settings=precision.update_ignores_settings(metric),
             split=chunking.split_for(metric),
         )
+
+    @classmethod
+    def of_function(cls, function: object) -> MetricTraits:
+        family = str(getattr(function, "__module__", "")).replace(".functional.", ".")
+        return cls(may_convolve=not family.startswith(_NEVER_CONVOLVE))
 
 
 @dataclasses.dataclass
@@ -174,6 +179,9 @@ class MetricRuntime:
 
     # ---- traits and precision --------------------------------------------------------------------------------------
 
+    def set_traits(self, traits: MetricTraits) -> None:
+        self.traits = traits
+
     def inspect(self, metric: Metric) -> None:
         """Look a finished metric over. Place and widen its states, and widen its constants."""
         self.on_first_call = None
@@ -182,7 +190,7 @@ class MetricRuntime:
         self.undo_casts(metric)
         if self.limits.limit is None:
             self.limits = float32_limits.LimitChecks(float32_limits.for_metric(metric))
-        self.traits = MetricTraits.of(metric)
+        self.set_traits(MetricTraits.of(metric))
         if tm_compat.target_device(metric).type == "cpu":  # one that was built from parts on a device does not know it
             tm_compat.set_target_device(metric, states.device_of_parts(metric))
         self.place_states(metric)

@@ -33,7 +33,7 @@ class StageSession:
         self._repairer = Repairer(context, model, watches_steps=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.listening())
-            self.metrics = StageMetrics(context, roots, on_unusual_metric)
+            self.metrics = StageMetrics(context, roots, on_unusual_metric, is_training=stage == "fit")
             stack.enter_context(self.metrics.wrapping_new_ones())
             stack.enter_context(self._repairer.active(list(dict.fromkeys(["cpu", device.type]))))
             self.steps = StepScheduler(context, self._repairer, model, device)
@@ -46,6 +46,10 @@ class StageSession:
         """Enter each of these now, and leave it when the stage ends."""
         for patch in patches:
             self._stack.enter_context(patch)
+
+    def begin_batch(self, batch: object, is_training: bool) -> None:
+        self.metrics.is_training = is_training
+        self.steps.begin(batch, is_training)
 
     def end_batch(self) -> None:
         self.steps.end()
@@ -62,7 +66,5 @@ class StageSession:
         if self.context.rank != 0:
             return
         events, log = self.context.tally.events(), self.context.log_file()
-        subjects = {event.subject for event in events}
-        runtimes = [runtime for _, runtime in self.metrics.wrapped()]
-        used = {each.options.path for each in runtimes if each.calls.was_used or each.options.path in subjects}
-        summary.show(self.stage, events, len(used), self.steps.audited_steps, None if log is None else log.path)
+        used = self.metrics.count_used({event.subject for event in events})
+        summary.show(self.stage, events, used, self.steps.audited_steps, None if log is None else log.path)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.inventory import Feature
@@ -14,6 +14,7 @@ from devicesafe._compat.torchmetrics import Metric
 from devicesafe._context import RunContext
 from devicesafe._metrics import discovery, wrapping
 from devicesafe._metrics.discovery import FoundMetric
+from devicesafe._metrics.functional import RunFunctions
 from devicesafe._metrics.runtime import MetricRuntime, runtime_of
 
 MAX_FAILED_SEARCHES = 64  # for the paths of metrics that are made during a run; one may be made at every step
@@ -24,10 +25,15 @@ Roots = Callable[[], Mapping[str, object]]
 class StageMetrics:
     """`on_unusual(paths)` is called when some metric is no submodule. `paths` is by id, and stays current."""
 
-    def __init__(self, context: RunContext, roots: Roots, on_unusual: Callable[[dict[int, str]], None]) -> None:
+    def __init__(
+        self, context: RunContext, roots: Roots, on_unusual: Callable[[dict[int, str]], None], is_training: bool
+    ) -> None:
         self._context, self._roots, self._on_unusual = context, roots, on_unusual
-        self._is_on = context.supports(Feature.METRICS)
-        context.supports(Feature.METRIC_RULES)
+        self._is_on = tm_compat.IS_INSTALLED and context.supports(Feature.METRICS)
+        if self._is_on:
+            context.supports(Feature.METRIC_RULES)
+        self.is_training = is_training  # whether the latest batch was one to train on
+        self._functions = RunFunctions(context, lambda: self.is_training)
         self._thread = threading.get_ident()
         self._found: dict[int, FoundMetric] = {}
         self._created: weakref.WeakValueDictionary[int, Metric] = weakref.WeakValueDictionary()
@@ -37,7 +43,10 @@ class StageMetrics:
     @contextlib.contextmanager
     def wrapping_new_ones(self) -> Iterator[None]:
         try:
-            with tm_compat.on_metric_created(self._on_created) if self._is_on else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if self._is_on:
+                    stack.enter_context(tm_compat.on_metric_created(self._on_created))
+                    stack.enter_context(self._functions.protected())
                 yield
         finally:
             self._failed_searches = MAX_FAILED_SEARCHES
@@ -87,6 +96,12 @@ class StageMetrics:
         known = {key: found.metric for key, found in self._found.items()} | dict(self._created)
         pairs = ((each, runtime_of(each)) for each in known.values() if isinstance(each, Metric))
         return [(metric, runtime) for metric, runtime in pairs if runtime is not None]
+
+    def count_used(self, subjects: Container[str]) -> int:
+        """Count the metrics that were called, or that are among the `subjects` of events."""
+        runtimes = [runtime for _, runtime in self.wrapped()]
+        paths = {each.options.path for each in runtimes if each.calls.was_used or each.options.path in subjects}
+        return len(paths | self._functions.used())
 
 
 def _on_first_call(stage: weakref.ref[StageMetrics], metric: Metric) -> None:

@@ -1,0 +1,99 @@
+"""Taking the calls of a Python function that others have already imported by name."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from devicesafe import _patches
+
+_C: Any = torch._C
+
+
+def _copy_of(function: types.FunctionType) -> types.FunctionType:
+    """Make a function that does what this one does now, whatever is done to this one later."""
+    twin = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(twin, name, getattr(function, name))
+    return twin
+
+
+# It runs with the globals of the function whose code it replaces. It has that function's very parameters, which Dynamo
+# remembers. The traced call is made from here, since Dynamo limits how often one code object is compiled.
+_STAND_IN = """
+def {name}{signature}:
+    import devicesafe as _package
+    _handler, _args, _kwargs = _package._compat.functions.handlers[{index}], ({args}), {{{kwargs}}}
+    if not _package._compat.dynamo.is_compiling():
+        return _handler.call(_args, _kwargs)
+    _function, _args, _kwargs, _precision = _handler.prepare_traced(_args, _kwargs)
+    with _precision():
+        return _function(*_args, **_kwargs)
+"""
+
+handlers: list[object] = []  # never emptied, since a thread may be inside a stand-in when its block ends
+_stand_ins: dict[tuple[types.FunctionType, types.CodeType], tuple[types.CodeType, types.FunctionType]] = {}
+
+
+def redirected(
+    name: str, find: Callable[[], Iterable[Any]], make_handler: Callable[[types.FunctionType], object]
+) -> AbstractContextManager[None]:
+    """Have each function that `find` gives pass its calls to a handler for the length of the block.
+
+    That swaps the function's code. `make_handler` gets a copy of the function, which the handler keeps as `stock`.
+    """
+
+    def install() -> Callable[[], None]:
+        undo = contextlib.ExitStack()
+        for function in filter(_can_be_redirected, find()):
+            key = (function, function.__code__)
+            if key not in _stand_ins:
+                stock = _copy_of(function)
+                handlers.append(make_handler(stock))
+                _stand_ins[key] = _stand_in(function, len(handlers) - 1), stock
+            undo.callback(_put_back, function, function.__code__)
+            function.__code__, function.__wrapped__ = _stand_ins[key]  # `inspect` still finds the true source
+        return undo.close
+
+    return _patches.shared(name, install)
+
+
+def _stand_in(function: types.FunctionType, index: int) -> types.CodeType:
+    bare, args, kwargs = [], [], []
+    for name, parameter in inspect.signature(function).parameters.items():
+        bare.append(inspect.Parameter(name, parameter.kind))
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            kwargs.append(f"{name!r}: {name},")
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            kwargs.append(f"**{name},")
+        else:
+            args.append(f"*{name}," if parameter.kind is parameter.VAR_POSITIONAL else f"{name},")
+    name, signature = function.__name__, inspect.Signature(bare)
+    source = _STAND_IN.format(name=name, signature=signature, index=index, args="".join(args), kwargs="".join(kwargs))
+    made: dict[str, Any] = {}
+    exec(compile(source, __file__ + " (stand-in)", "exec"), made)
+    return made[name].__code__
+
+
+def _put_back(function: types.FunctionType, code: types.CodeType) -> None:
+    function.__code__ = code
+    vars(function).pop("__wrapped__", None)
+
+
+def _can_be_redirected(function: object) -> bool:
+    return isinstance(function, types.FunctionType) and not function.__closure__ and not vars(function)
+
+
+def is_in_custom_forward() -> bool:
+    """Return whether the `forward` of an autograd Function is running, as in a reentrant checkpoint."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -1,0 +1,111 @@
+"""Protecting all of `torchmetrics.functional` for the length of a run, however its functions were imported."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+from devicesafe._compat import dynamo
+from devicesafe._compat import functions as functions_compat
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._context import RunContext
+from devicesafe._dispatch.mode import thread_state
+from devicesafe._events import Code
+from devicesafe._metrics import functions
+from devicesafe._metrics.functions import Args, FunctionCalls, Kwargs, Traced
+from devicesafe._metrics.precision import FLOORS, Floor
+from devicesafe._metrics.runtime import MetricOptions
+
+# Their results are tensors to go on computing with, often the target of a loss, and no numbers to report.
+_BUILDING_BLOCKS = ("pairwise_", "image_gradients", "pit_permutate")
+_LIBRARIES = ("torchmetrics.", "devicesafe.")
+
+_runs: list[tuple[int | None, RunFunctions]] = []  # each with the thread that it is for
+
+
+class RunFunctions:
+    """One run's functional metrics. `may_be_training` tells whether a result could now reach the weights."""
+
+    def __init__(self, context: RunContext, may_be_training: Callable[[], bool]) -> None:
+        self.context, self.may_be_training = context, may_be_training
+        self._calls: dict[_Handler, FunctionCalls | None] = {}
+
+    @contextlib.contextmanager
+    def protected(self, in_all_threads: bool = False) -> Iterator[None]:
+        """Swap the code of each function for the length of the block."""
+        run = (None if in_all_threads else threading.get_ident(), self)
+        with functions_compat.redirected("torchmetrics.functional", tm_compat.public_functions, _Handler):
+            _runs.append(run)
+            try:
+                yield
+            finally:
+                _runs.remove(run)
+
+    def calls_of(self, handler: _Handler) -> FunctionCalls | None:
+        """Return None for a function that is to be ignored."""
+        if handler not in self._calls:
+            calls = FunctionCalls(handler.stock, MetricOptions(self.context, handler.name))
+            self._calls[handler] = None if self.context.ignores_path(handler.name) else calls
+        return self._calls[handler]
+
+    def used(self) -> set[str]:
+        return {calls.options.path for calls in self._calls.values() if calls is not None and calls.was_used}
+
+
+def _current_run() -> RunFunctions | None:
+    thread = threading.get_ident()
+    for owner, run in reversed(_runs):
+        if owner is None or owner == thread:
+            return run
+    return None
+
+
+class _Handler:
+    """Takes one function's calls. All that can be positional arrives so, defaults included."""
+
+    def __init__(self, stock: types.FunctionType) -> None:
+        self.stock, self.name = stock, functions.name_of(stock)
+        positional = stock.__code__.co_varnames[: stock.__code__.co_argcount]
+        self._reduction = positional.index("reduction") if "reduction" in positional else None
+        self._is_building_block = self.name.startswith(_BUILDING_BLOCKS)
+
+    def call(self, args: Args, kwargs: Kwargs) -> object:
+        run = _current_run()
+        # A call that torchmetrics makes is a part of another, whose fate is already decided.
+        if (
+            run is None
+            or thread_state.suspensions
+            or sys._getframe(2).f_globals.get("__name__", "").startswith(_LIBRARIES)
+        ):
+            return self.stock(*args, **kwargs)
+        calls = run.calls_of(self)
+        if calls is None:
+            return self.stock(*args, **kwargs)
+        if self._gives_tensors(args) and run.may_be_training():
+            why = (
+                "it gives a tensor that training may use, and another dtype would change the weights. To protect it, "
+                "call it through devicesafe.wrap"
+            )
+            return calls.as_stock(Code.FUNCTION_MAY_TRAIN, why, args, kwargs)
+        return dynamo.call_untraced(calls, args, kwargs) if dynamo.may_trace() else calls(args, kwargs)
+
+    def _gives_tensors(self, args: Args) -> bool:
+        return self._is_building_block or (self._reduction is not None and args[self._reduction] in (None, "none"))
+
+    def prepare_traced(self, args: Args, kwargs: Kwargs) -> Traced:
+        floor = None if self._gives_tensors(args) else _traced_floor(self.name)
+        return functions.prepare_traced(self.stock, self._call_from_graph, floor, args, kwargs)
+
+    def _call_from_graph(self, args: Args, kwargs: Kwargs) -> object:
+        run = _current_run()
+        calls = None if run is None else run.calls_of(self)
+        return self.stock(*args, **kwargs) if calls is None else calls(args, kwargs)
+
+
+@dynamo.constant_when_traced
+def _traced_floor(name: str) -> Floor:
+    run = _current_run()
+    return None if run is None or run.context.ignores_path(name) else FLOORS[run.context.config.metric_dtype]

@@ -1,0 +1,157 @@
+"""Functional metrics, under the callbacks and through `wrap`."""
+
+import copy
+import functools
+import inspect
+import pickle
+import threading
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from sklearn import metrics
+from torchmetrics.functional import auroc, mean_squared_error, pairwise_cosine_similarity, r2_score
+from torchmetrics.functional import pairwise_manhattan_distance as manhattan
+from torchmetrics.functional.classification import binary_hinge_loss
+
+import devicesafe
+from devicesafe import wrap
+from devicesafe.lightning import DeviceSafe
+from tests import functions, sweep
+from tests.helpers import events, loader, scores_and_labels, trainer
+
+
+class Calling(pl.LightningModule):
+    """Keeps what `work(module, batch)` returns in validation, and trains on it."""
+
+    def __init__(self, work):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.work = torch.nn.Linear(8, 8), work
+
+    def validation_step(self, batch, index):
+        self.result = self.work(self, batch)
+
+    def training_step(self, batch, index):
+        return self.work(self, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def in_a_step(work, *callbacks, precision="bf16-true"):
+    module = Calling(lambda module, batch: work())
+    trainer(*callbacks, precision=precision).validate(module, loader(torch.zeros(1)), verbose=False)
+    return module.result
+
+
+def far_from_zero():
+    target = 150 + 10 * torch.randn(4096)
+    return (target + 6 * torch.randn(4096)).bfloat16(), target.bfloat16()
+
+
+def test_r2_and_auroc_under_bf16_true():
+    preds, target = far_from_zero()
+    scores, labels = scores_and_labels(2000)
+    logits = (scores.logit() + 7).bfloat16()
+    right = [metrics.r2_score(target.double(), preds.double()), metrics.roc_auc_score(labels, logits.double())]
+
+    def work():
+        return [float(r2_score(preds, target)), float(auroc(logits, labels, task="binary"))]
+
+    assert in_a_step(work, DeviceSafe()) == pytest.approx(right, abs=1e-4)
+    assert {event.subject for event in events("upcast")} == {"r2_score", "auroc"}
+    assert all(abs(stock - exact) > 0.01 for stock, exact in zip(in_a_step(work), right, strict=True))
+    assert in_a_step(work, DeviceSafe(ignore="r2_score")) == [in_a_step(work)[0], pytest.approx(right[1], abs=1e-4)]
+
+
+def test_a_distance_that_overflows_float16():
+    x, y = torch.randn(2, 1, 90_000).half()
+    right = pytest.approx(metrics.pairwise.manhattan_distances(x.double(), y.double()).item(), rel=1e-5)
+    assert manhattan(x, y).isinf()
+    assert float(wrap(manhattan)(x, y)) == right
+    assert float(in_a_step(lambda: manhattan(x, y), DeviceSafe(), precision="32-true")) == right
+
+
+def test_the_sweep_is_near_float64_in_16_bits_and_is_stock_in_float32():
+    cases = functions.cases()
+    assert len(cases) >= 120
+
+    def run_all(*dtypes):
+        return {name: f(*sweep.cast(batch, *dtypes), **options) for name, (f, options, batch) in cases.items()}
+
+    stock, ours = run_all(), in_a_step(run_all, DeviceSafe(), precision="32-true")
+    for name in cases:
+        torch.testing.assert_close(ours[name], stock[name], rtol=0, atol=0, equal_nan=True, msg=name)
+    assert not devicesafe.events()
+    for dtype, precision in ((torch.bfloat16, "bf16-true"), (torch.float16, "32-true")):
+        right = run_all(dtype, torch.float64)
+        ours = in_a_step(functools.partial(run_all, dtype), DeviceSafe(), precision=precision)
+        errors = {name: sweep.error(sweep.flat(ours[name]), sweep.flat(right[name])) for name in cases}
+        assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
+LOSSES = {
+    "function-is-loss": lambda module, batch: mean_squared_error(module.net(batch[0]), batch[0]),
+    "function-may-train": lambda module, batch: (pairwise_cosine_similarity(batch[0]) @ module.net(batch[0])).mean(),
+    "hinge": lambda module, batch: binary_hinge_loss(module.net(batch[0])[:, 0], (batch[0][:, 0] > 0).long()),
+}
+
+
+@pytest.mark.parametrize("code", LOSSES)
+def test_a_function_that_training_uses_is_left_alone_and_that_is_said_once(code):
+    data, modules = loader(torch.randn(96, 8)), [Calling(LOSSES[code]) for _ in range(2)]
+    trainer(precision="bf16-true", limit_val_batches=0).fit(modules[0], data)
+    trainer(DeviceSafe(), precision="bf16-true", limit_val_batches=0).fit(modules[1], data)
+    assert torch.equal(modules[0].net.weight, modules[1].net.weight)
+    (event,) = [event for event in devicesafe.events() if event.code.startswith("function-")]
+    assert event.count == 1 and event.code == code.replace("hinge", "function-is-loss") and __file__ in event.message
+
+
+def test_a_score_of_logits_that_need_a_gradient_is_no_loss():
+    scores, labels = scores_and_labels(2000)
+    logits = (scores.logit() + 7).bfloat16().requires_grad_()
+    right = metrics.roc_auc_score(labels, logits.detach().double())
+    assert float(wrap(auroc)(logits, labels, task="binary")) == pytest.approx(right, abs=1e-4)
+
+
+def test_functions_look_the_same_during_a_run_and_are_stock_elsewhere():
+    code, signature, data = r2_score.__code__, inspect.signature(r2_score), far_from_zero()
+
+    def work():
+        found = []
+        thread = threading.Thread(target=lambda: found.append(r2_score(*data)))
+        thread.start()
+        thread.join()
+        assert inspect.signature(r2_score) == signature and pickle.loads(pickle.dumps(r2_score)) is r2_score
+        assert found[0].dtype == torch.bfloat16 and r2_score(*data).dtype == torch.float32
+        raise KeyError("the user's")
+
+    with pytest.raises(KeyError):
+        in_a_step(work, DeviceSafe())
+    assert r2_score.__code__ is code and r2_score.__kwdefaults__ is None and not vars(r2_score)
+
+
+def test_wrap_takes_any_function_and_pickles_as_it():
+    def mine(preds, *, target):
+        return (preds - target).square().mean()
+
+    x, y = torch.tensor([300.0]).half(), torch.zeros(1).half()
+    assert mine(x, target=y).isinf() and wrap(mine)(x, target=y) == wrap(functools.partial(mine, target=y))(x) == 90_000
+    protected = wrap(mean_squared_error, metric_dtype="float64")
+    assert copy.deepcopy(protected)(x, y).dtype == torch.float64 and protected.__name__ == "mean_squared_error"
+    assert b"devicesafe" not in pickle.dumps(protected) and pickle.loads(pickle.dumps(protected))(x, y).isinf()
+
+
+@pytest.mark.once
+def test_a_compiled_function_keeps_its_one_graph():
+    x, y = torch.tensor([300.0]).half(), torch.zeros(1).half()
+    compiled = torch.compile(lambda: mean_squared_error(x, y) + 1, backend="eager", fullgraph=True)
+    assert in_a_step(compiled, DeviceSafe(), precision="32-true") == 90_001 and compiled().isinf()
+    protected = wrap(mean_squared_error)
+    assert torch.compile(lambda: protected(x, y), backend="eager", fullgraph=True)() == 90_000
+    scores, labels = scores_and_labels(2000)
+    logits = (scores.logit() + 7).bfloat16()
+    with_breaks = torch.compile(lambda: auroc(logits, labels, task="binary"), backend="eager")
+    right = metrics.roc_auc_score(labels, logits.double())
+    assert float(in_a_step(with_breaks, DeviceSafe())) == pytest.approx(right, abs=1e-4)
