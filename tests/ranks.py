@@ -149,6 +149,57 @@ def different_metrics_get_an_error(rank):
 
 
 @case
+def a_metric_that_is_wrapped_on_one_rank_syncs_as_in_stock(rank):
+    for wrapped_on in (0, 1):
+        devicesafe.events(clear=True)
+        metric = wrap(BinaryAUROC()) if rank == wrapped_on else BinaryAUROC()
+        metric.update(*half(rank, SCORES, LABELS))
+        assert float(metric.compute()) == pytest.approx(AUROC)
+        assert ["wrapped on 1 of 2 ranks" in event.message for event in events("precision")] == [True] * (
+            rank == wrapped_on
+        )
+
+
+@case
+def a_rank_that_answers_from_its_cache_is_an_error_on_the_other(rank):
+    metrics = wrap({"first": SumMetric(), "second": SumMetric()})
+    for metric in metrics.values():
+        metric.update(1.0)
+        assert metric.compute() == 2
+    if rank == 0:
+        metrics["first"].update(1.0)
+        with pytest.raises(devicesafe.DeviceSafeError, match=r"first: .* returned its cached value"):
+            metrics["first"].compute()
+        metrics["second"].update(1.0)
+        with pytest.raises(devicesafe.DeviceSafeError, match=r"second: .* returned its cached value"):
+            metrics["second"].compute()
+    else:
+        assert metrics["first"].compute() == metrics["second"].compute() == 2
+        dist.barrier()
+        metrics["first"].update(1.0)  # it goes on to another metric of the same kind
+        with pytest.raises(devicesafe.DeviceSafeError, match=r"second: .* returned its cached value"):
+            metrics["first"].compute()
+
+
+@case
+def one_rank_may_read_the_cached_value(rank):
+    metric = wrap(SumMetric())
+    for epoch in (1, 2, 3):
+        metric.update(1.0)
+        assert metric.compute() == 2 * epoch
+        assert rank or metric.compute() == 2 * epoch
+    assert not events(*WARNINGS)
+
+
+@case
+def two_metrics_of_one_kind_in_another_order_are_told(rank):
+    metrics = wrap({"train": SumMetric(), "val": SumMetric()})
+    for name in sorted(metrics, reverse=bool(rank)):
+        metrics[name].compute()
+    assert [event.code for event in events("precision")] == ["ranks-differ"] * 2
+
+
+@case
 def a_group_of_one_leaves_the_other_rank_alone(rank):
     group = dist.new_group([1])
     if rank:
@@ -223,6 +274,11 @@ class DeviceOnly(dist.ProcessGroup):
 
     def getBackendName(self):
         return "deviceonly"
+
+    def barrier(self, options=None):
+        work = dist.barrier(async_op=True)
+        work.wait()
+        return work
 
     def allgather(self, outputs, inputs, options=None):
         if not all(tensor.is_mps for tensor in (*outputs[0], *inputs)):

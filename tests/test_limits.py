@@ -3,7 +3,7 @@
 import pytest
 import torch
 from sklearn import datasets, metrics
-from torchmetrics import ExplainedVariance, LogCoshError, MeanAbsoluteError, MeanMetric, R2Score, SumMetric
+from torchmetrics import ExplainedVariance, LogCoshError, MeanMetric, R2Score, SumMetric
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryAveragePrecision, MulticlassAUROC
 from torchmetrics.regression import RelativeSquaredError
 
@@ -105,16 +105,15 @@ def test_reset_forgets_what_was_seen():
     assert not events("precision")
 
 
-def test_bf16_true_rounds_years():
-    years = torch.randint(2006, 2011, (320,)).float()
-    data = years + torch.randn(320).sign(), years
-    found = logged(Scorer(MeanAbsoluteError), loader(*data), DeviceSafe(), precision="bf16-true")
-    assert found != pytest.approx(metrics.mean_absolute_error(*data), rel=1e-3)
-    assert all("bf16-mixed" in event.message for event in events("precision")) and events("precision")
-
-
 @pytest.mark.parametrize("load", [datasets.load_diabetes, datasets.load_breast_cancer, datasets.load_wine])
 def test_bf16_true_on_ordinary_data(load):
     x = torch.tensor(load().data).float()
-    logged(Scorer(SumMetric), loader(x, batch_size=4), DeviceSafe(), precision="bf16-true")
+    logged(
+        Scorer(SumMetric),
+        loader(x, batch_size=4),
+        DeviceSafe(),
+        precision="bf16-true",
+        stage="fit",
+        limit_val_batches=0,
+    )
     assert not events("precision")

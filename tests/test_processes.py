@@ -11,7 +11,11 @@ from tests import ranks
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="some cases use the simulated device")
-ENV = {"PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+ENV = {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def on_two_ranks(folder, *names):

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from devicesafe import _patches, _trees
+from devicesafe import _patches
+from devicesafe._compat import distributed, logged
 from devicesafe._compat import lightning as lightning_compat
 from devicesafe._compat.inventory import Feature
 from devicesafe._context import RunContext
-from devicesafe._events import recording
+from devicesafe._events import Code, recording
 from devicesafe._placement import DeviceMover
 from devicesafe._text import brief
-from devicesafe._trainers.batch_rounding import BatchRounding
 from devicesafe._trainers.callback import CallbackBase, other_callbacks
+from devicesafe._trainers.lightning_batches import BATCH_ERRORS, LightningBatches
+from devicesafe._trainers.logged_values import LoggedValues
 from devicesafe._trainers.session import StageSession
 from devicesafe._warnings import warn
 
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
 else:
     _Callback = type("_Callback", lightning_compat.CALLBACKS, {})
 
-# What Lightning raises for a frozen dataclass, float64 on mps, and a cyclic batch.
-_BATCH_ERRORS = (ValueError, TypeError, RecursionError)
 # The hooks outside a step in which modules commonly compute.
 _WATCHED_HOOKS = frozenset(
     {
@@ -65,17 +65,24 @@ class DeviceSafe(CallbackBase, _Callback):
             functools.partial(_roots, trainer, pl_module),
             functools.partial(lightning_compat.allow_logging, pl_module),  # `self.log` takes only submodules
         )
-        rounding, plugin = BatchRounding(), trainer.precision_plugin
+        batches, plugin = LightningBatches(trainer, context), trainer.precision_plugin
+        logs = _logged_values(trainer, context, batches)
+
+        def before_hook(name: str, args: tuple[object, ...]) -> None:
+            batches.before_hook(name, args)
+            if logs is not None and name.endswith("_batch_start"):
+                logs.begin_batch()
+
         endings = contextlib.ExitStack()
         endings.callback(lightning_compat.allow_logging, pl_module, None)
-        endings.callback(rounding.report, context)
         session.hold(
             endings,
+            batches.followed(),
+            contextlib.nullcontext() if logs is None else logs.watched(),
             # No public hook sits between the making of metrics and their cast to 16 bits.
             _patches.method_replaced(plugin, "convert_module", functools.partial(_scan_and_convert, session)),
-            _patches.method_replaced(plugin, "convert_input", functools.partial(_convert_input, rounding)),
             lightning_compat.wrap_batch_move(trainer, _moving_any_batch),
-            lightning_compat.after_exception_hooks(trainer, functools.partial(self._finish, trainer)),
+            lightning_compat.around_callbacks(trainer, before_hook, functools.partial(self._finish, trainer)),
             lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.steps.watching_hook),
         )
         session.metrics.scan()
@@ -142,21 +149,21 @@ def _scan_and_convert(session: StageSession, convert_module: Callable[[object], 
     return convert_module(module)
 
 
-def _convert_input(rounding: BatchRounding, convert_input: Callable[..., torch.Tensor], batch: object) -> object:
-    converted: object = None
-    with contextlib.suppress(*_BATCH_ERRORS):
-        converted = convert_input(batch)
-    if converted is None:
-        converted = _trees.map_tensors(batch, convert_input)
-    rounding.note(batch, converted)
-    return converted
+def _logged_values(trainer: Trainer, context: RunContext, batches: LightningBatches) -> LoggedValues | None:
+    if trainer.world_size == 1 or not distributed.is_distributed():
+        return None
+    if not logged.is_as_expected(trainer):
+        message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
+        context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", message)
+        return None
+    return LoggedValues(trainer, context, lambda: batches.padding)
 
 
 def _moving_any_batch(move_data_to_device: Callable[..., object]) -> Callable[..., object]:
     def move(batch: object, device: torch.device | str) -> object:
         try:
             return move_data_to_device(batch, device)
-        except _BATCH_ERRORS:
+        except BATCH_ERRORS:
             if not recording.is_in_a_run():  # it is another thread's trainer, which has no callback
                 raise
         mover = DeviceMover(torch.device(device))

@@ -20,7 +20,8 @@ T = TypeVar("T")
 def wrap(metric: T, config: Config | None = None, **options: Unpack[Options]) -> T:
     """Make a Metric, a MetricCollection, or every metric in a module safe. Works in place, and returns its argument.
 
-    A function, such as one of `torchmetrics.functional`, cannot be changed in place: a protected one is returned.
+    It takes the metrics of torcheval and Ignite too. A function, such as one of `torchmetrics.functional`, cannot be
+    changed in place: a protected one is returned.
 
     Inputs are brought to the states' device, arithmetic and states are float32 or better, and work goes to the CPU
     where an op is known or shown to be wrong on the device.
@@ -37,13 +38,18 @@ def wrap(metric: T, config: Config | None = None, **options: Unpack[Options]) ->
     """
     if sources.is_switched_off():
         return metric
+    from devicesafe._compat import metric_libraries
     from devicesafe._compat import torchmetrics as tm_compat
     from devicesafe._compat.inventory import Feature
     from devicesafe._context import RunContext
     from devicesafe._metrics import discovery, functions, wrapping
 
     is_function = inspect.isroutine(metric) or isinstance(metric, (functools.partial, functions.ProtectedFunction))
-    if not is_function and not isinstance(metric, (torch.nn.Module, list, tuple, dict)):
+    if (
+        not is_function
+        and not isinstance(metric, metric_libraries.base_classes())
+        and not isinstance(metric, (torch.nn.Module, list, tuple, dict))
+    ):
         found = f"the class {metric.__name__}; make an instance" if isinstance(metric, type) else type(metric).__name__
         raise InputError(
             f"wrap needs a Metric, a MetricCollection, a module that holds some, or a function, not {found}."
@@ -53,12 +59,13 @@ def wrap(metric: T, config: Config | None = None, **options: Unpack[Options]) ->
         function: Any = metric.__wrapped__ if isinstance(metric, functions.ProtectedFunction) else metric
         is_ignored = context.ignores_path(functions.name_of(function))
         return cast(T, function if is_ignored else functions.ProtectedFunction(function, context))
-    if not tm_compat.IS_INSTALLED:
+    if not tm_compat.IS_INSTALLED and not metric_libraries.base_classes():
         raise MissingPackageError("devicesafe.wrap needs torchmetrics. Run: pip install torchmetrics")
-    if not context.supports(Feature.METRICS):
+    if tm_compat.IS_INSTALLED and not context.supports(Feature.METRICS):
         warn("devicesafe.wrap protects nothing with this release of torchmetrics. See devicesafe.events().")
         return metric
-    context.supports(Feature.METRIC_RULES)
+    if tm_compat.IS_INSTALLED:
+        context.supports(Feature.METRIC_RULES)
     has_user_options = config is not None or any(value is not None for value in options.values())
     metrics = list(discovery.find({"": metric}))
     if not metrics:

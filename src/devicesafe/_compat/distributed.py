@@ -21,3 +21,11 @@ def global_rank() -> int:
         return torch.distributed.get_rank()
     text = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
     return int(text) if text.isdecimal() else 0
+
+
+def collectives_so_far() -> int:
+    """Return a number that all ranks share at one point of their program, and that rises with each collective."""
+    try:
+        return torch.distributed.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):  # not every backend counts
+        return 0

@@ -57,16 +57,23 @@ def wrap_batch_move(trainer: object, wrapper: _patches.Wrapper) -> AbstractConte
     return _patches.wrapped(_module(trainer, "core.hooks"), "move_data_to_device", wrapper)
 
 
-def after_exception_hooks(trainer: object, callback: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call back after the callbacks' `on_exception`, even if one of them raises and so keeps the rest from running."""
+def around_callbacks(
+    trainer: object, before: Callable[[str, tuple[object, ...]], None], after_exception: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Call `before(hook_name, args)` ahead of all callbacks, and `after_exception` after their `on_exception`.
+
+    That is called even if one of them raises, and so keeps the rest from running.
+    """
 
     def wrapper(original: Callable[..., None]) -> Callable[..., None]:
         def call_hooks(caller: object, hook_name: str, *args: object, **kwargs: object) -> None:
+            if caller is trainer:
+                before(hook_name, args)
             try:
                 original(caller, hook_name, *args, **kwargs)
             finally:
                 if hook_name == "on_exception" and caller is trainer:
-                    callback()
+                    after_exception()
 
         return call_hooks
 
@@ -99,3 +106,14 @@ def allow_logging(module: torch.nn.Module, names: Mapping[int, str] | None) -> N
     for each in module.modules():
         if isinstance(each, MODULES):
             vars(each)["_metric_attributes"] = names
+
+
+def evaluation_loaders(trainer: Any) -> tuple[list[object], bool]:
+    """Return the loaders of the evaluation in progress, and whether they are run one after another."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    return ([], True) if combined is None else (combined.flattened, combined._mode == "sequential")
+
+
+def step_takes_iterator(trainer: Any) -> bool:
+    """Return whether the step fetches its own batches, so that hooks cannot tell which it has."""
+    return "Iter" in type(getattr(trainer._active_loop, "_data_fetcher", None)).__name__

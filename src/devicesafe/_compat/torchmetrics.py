@@ -10,6 +10,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from devicesafe import _patches
 
-IS_INSTALLED = importlib.util.find_spec("torchmetrics") is not None
+IS_INSTALLED = sys.modules.get("torchmetrics") is not None or importlib.util.find_spec("torchmetrics") is not None
 
 if TYPE_CHECKING or IS_INSTALLED:
     from torchmetrics import Metric, MetricCollection
@@ -49,6 +50,8 @@ buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buf
 
 class Proxy(Metric):
     """A metric with no states, which stands for a function or for another library's metric."""
+
+    guest: object = None  # that metric, during its calls
 
     def __init__(self, device: torch.device) -> None:
         torch.nn.Module.__init__(self)  # not Metric's, which a run hears of
@@ -88,8 +91,65 @@ def raise_dtype(metric: Metric, floor: torch.dtype) -> None:
 
 
 def is_internal(metric: Metric) -> bool:
-    """Return whether this is one of the metrics in which Lightning keeps its logged values."""
-    return type(metric).__name__ == "_ResultMetric"
+    """Return whether this is one of the metrics in which Lightning keeps its logged values, or one of ours."""
+    return type(metric).__name__ == "_ResultMetric" or isinstance(metric, Proxy)
+
+
+def is_torchmetrics_own(metric: Metric) -> bool:
+    """Return whether its `update` is one of torchmetrics', which make no collective and change nothing else."""
+    return type(metric).update.__module__.startswith("torchmetrics.")
+
+
+@functools.cache
+def base_attributes() -> frozenset[str]:
+    """Return the names that any metric has, such as those of its counters, caches and options for syncing."""
+    own = inspect.unwrap(vars(Metric)["__init__"]).__code__.co_names
+    return frozenset({*own, *vars(torch.nn.Module()), "_from_collection", "prefix", "postfix"})
+
+
+def syncs_on_compute(metric: Metric) -> bool:
+    return vars(metric).get("sync_on_compute", True)
+
+
+def make_local(metric: Metric) -> None:
+    """Keep the metric from ever syncing."""
+    vars(metric).update(sync_on_compute=False, _to_sync=False, dist_sync_on_step=False)
+
+
+def has_cached_value(metric: Metric) -> bool:
+    return metric._computed is not None
+
+
+def drop_cached_value(metric: Metric) -> None:
+    vars(metric)["_computed"] = None
+
+
+def set_batch_value(metric: Metric, value: object) -> None:
+    """Set what `forward` last returned, which Lightning logs for the step."""
+    vars(metric)["_forward_cache"] = value
+
+
+def uncount_update(metric: Metric) -> None:
+    if not isinstance(metric, Proxy):
+        vars(metric)["_update_count"] = max(metric.update_count - 1, 0)
+
+
+def compute_groups(collection: MetricCollection) -> dict[int, list[str]]:
+    return vars(collection).get("_groups", {})
+
+
+def has_named_groups(collection: MetricCollection) -> bool:
+    return isinstance(vars(collection).get("_enable_compute_groups"), list)
+
+
+def around_group_test(around: Method) -> AbstractContextManager[None]:
+    """Have every collection ask `around(stock_test, first, second)` whether two metrics may share their states."""
+    return _patches.wrapped(MetricCollection, "_equal_metric_states", _group_test_wrapper(around))
+
+
+@functools.cache
+def _group_test_wrapper(around: Method) -> _patches.Wrapper:
+    return lambda stock: staticmethod(functools.partial(around, stock))
 
 
 def rebind(metric: Metric, name: str, around: Callable[[Method], Method]) -> None:
@@ -118,9 +178,10 @@ def private_overrides(stock: type, **overrides: Method) -> dict[str, Method]:
 
 
 def _overriding(stock: type, name: str, override: Method) -> Method:
-    stock_method = inspect.getattr_static(stock, name)
+    owner = next(cls for cls in stock.__mro__ if name in vars(cls))
 
     def method(self: object, *args: object, **kwargs: object) -> object:
+        stock_method = vars(owner)[name]  # looked up now, since a run may have patched it when this class was made
         return override(self, stock_method.__get__(self, stock), *args, **kwargs)
 
     return method

@@ -46,6 +46,11 @@ class Code(enum.Enum):
     LOGITS_SATURATED = "precision", "logits-saturated"
     METRIC_OVERFLOW = "precision", "metric-overflow"
     SUM_STALLED = "precision", "sum-stalled"
+    TARGETS_ROUNDED = "precision", "targets-rounded"
+    INTEGERS_WRAPPED = "precision", "integers-wrapped"
+    GROUP_UNLIKE = "precision", "group-unlike"
+    REPEATS_COUNTED = "precision", "repeats-counted"
+    RANKS_DIFFER = "precision", "ranks-differ"
 
     OP_REPAIRED = "repair", "op-repaired"
     GRAPH_RUNS_EAGERLY = "repair", "graph-runs-eagerly"
@@ -66,6 +71,8 @@ class Code(enum.Enum):
     SCRIPT_GAPS = "unchecked", "script-gaps"
     SCRIPT_COMPILES = "unchecked", "script-compiles"
     METRIC_NOT_WRAPPED = "unchecked", "metric-not-wrapped"
+    LOGS_NOT_CHECKED = "unchecked", "logs-not-checked"
+    FEW_REPEATS_COUNTED = "unchecked", "few-repeats-counted"
     FUNCTION_IS_LOSS = "unchecked", "function-is-loss"
     FUNCTION_MAY_TRAIN = "unchecked", "function-may-train"
     FUNCTION_HAS_NETWORK = "unchecked", "function-has-network"
@@ -76,12 +83,18 @@ class Code(enum.Enum):
     API_MOVED = "unchecked", "api-moved"
 
     METRIC_UPCAST = "upcast", "metric-upcast"
+    TRUE_VALUES = "upcast", "true-values"
+    LOG_WEIGHTS_WIDENED = "upcast", "log-weights-widened"
+    INTEGERS_WIDENED = "upcast", "integers-widened"
 
     TENSORS_MOVED = "move", "tensors-moved"
     INPUTS_MOVED = "move", "inputs-moved"
     STATES_MOVED = "move", "states-moved"
     METRIC_MOVED = "move", "metric-moved"
     RESULT_NARROWED = "move", "result-narrowed"
+    REPEATS_LEFT_OUT = "move", "repeats-left-out"
+    LOGS_MATCHED = "move", "logs-matched"
+    GROUP_AVOIDED = "move", "group-avoided"
 
 
 class EventKey(NamedTuple):

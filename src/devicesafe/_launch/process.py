@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from devicesafe import _patches
-from devicesafe._compat import devices
+from devicesafe._compat import devices, metric_libraries
 from devicesafe._compat.inventory import Feature
 from devicesafe._config import Config, sources
 from devicesafe._context import RunContext
@@ -46,6 +46,8 @@ class ProtectedProcess:
         self._has_optimizer = False
         self._uncovered: dict[str, Callable[[], None]] = {
             "torchmetrics": self._cover_metrics,
+            metric_libraries.TORCHEVAL: functools.partial(self._cover_guests, metric_libraries.TORCHEVAL),
+            metric_libraries.IGNITE: functools.partial(self._cover_guests, metric_libraries.IGNITE),
             "composer": self._cover_composer,
             "torch_xla": functools.partial(self._add_device, "xla"),
         }
@@ -66,12 +68,12 @@ class ProtectedProcess:
         self._audits.arm()
 
     def cover_imports(self) -> None:
-        for name in [name for name in self._uncovered if name in sys.modules]:
+        for name in [name for name in self._uncovered if sys.modules.get(name) is not None]:
             self._uncovered.pop(name)()
 
     def _cover_metrics(self) -> None:
         from devicesafe._compat import torchmetrics as tm_compat
-        from devicesafe._metrics import wrapping
+        from devicesafe._metrics import groups, wrapping
         from devicesafe._metrics.functional import RunFunctions
         from devicesafe._metrics.runtime import runtime_of
 
@@ -85,6 +87,22 @@ class ProtectedProcess:
             self._stack.enter_context(tm_compat.on_metric_created(wrap))
             self._functions = RunFunctions(self._context, self._may_be_training)
             self._stack.enter_context(self._functions.protected(in_all_threads=True))
+            self._stack.enter_context(tm_compat.around_group_test(groups.may_share_states))
+
+    def _cover_guests(self, module: str) -> None:
+        def wrap(metric: object) -> None:
+            from devicesafe._metrics import guests
+
+            if guests.is_guest(metric):
+                guests.protect(metric, type(metric).__name__, self._context)
+                if (runtime := guests.runtime_of_guest(metric)) is not None:
+                    runtime.on_first_call = self._count_guest
+
+        if (base := metric_libraries.base_class(module)) is not None:
+            self._stack.enter_context(metric_libraries.on_metric_created(base, wrap))
+
+    def _count_guest(self, proxy: Metric) -> None:
+        self._metrics_used += 1
 
     def _noting_optimizers(self, init: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(init)

@@ -14,12 +14,14 @@ from torch import Tensor, float32, get_default_dtype, is_inference_mode_enabled
 from devicesafe import _trees
 from devicesafe._compat import arithmetic, dynamo
 from devicesafe._compat.dynamo import is_compiling, may_trace
-from devicesafe._compat.torchmetrics import Method, Metric, defaults, target_device
+from devicesafe._compat.torchmetrics import Method, Metric, Proxy, defaults, has_cached_value, target_device
 from devicesafe._dispatch import signatures
 from devicesafe._dispatch.mode import thread_state
 from devicesafe._dispatch.retry_on_cpu import REFUSALS
 from devicesafe._events import Code
-from devicesafe._metrics import chunking, inputs, op_check, reasons, states, traced
+from devicesafe._metrics import chunking, float32_limits, inputs, op_check, reasons, roll_call, states, traced
+from devicesafe._metrics.batch import Request
+from devicesafe._metrics.batch import current as current_batch
 from devicesafe._metrics.op_check import DueCheck, MetricOpChecker
 from devicesafe._metrics.precision import WIDER
 from devicesafe._metrics.reasons import FallbackReason
@@ -33,7 +35,6 @@ Kwargs = dict[str, Any]
 
 COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
 _NARROW = WIDER[float32]
-_UNFIT = frozenset({*_NARROW, *NARROWER})
 _WIDENED = {dtype: f"Widened its inputs from {dtype_name(dtype)}" for dtype in (torch.float16, torch.bfloat16)}
 _DEFAULT_HELD = {dtype: f"Held off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
 
@@ -47,6 +48,30 @@ def protected(metric: Metric, phase: MetricPhase, method: Method) -> Method:
         return call_eagerly(runtime, metric, phase, method, args, kwargs)
 
     return call
+
+
+def before_cache(metric: Metric, compute: Method) -> Method:
+    """Return the function that stands in for the whole of `compute`, which may answer from its cache or sync."""
+
+    @functools.wraps(compute)
+    def call(*args: object, **kwargs: object) -> object:
+        if not is_compiling() and (runtime := metric.__dict__.get(ATTRIBUTE)) is not None:
+            if has_cached_value(metric):
+                roll_call.note_cached_value(runtime)
+            elif not runtime.calls.in_forward:
+                check_sums(runtime, metric)
+        return compute(*args, **kwargs)
+
+    return call
+
+
+def check_sums(runtime: MetricRuntime, metric: Metric) -> None:
+    """Emit an event for each of this rank's own states that has stalled or wrapped around."""
+    if runtime.options.computes_per_batch or isinstance(runtime.limits.limit, float32_limits.Stall):
+        return
+    updates = runtime.sums.updates_since_check if isinstance(metric, Proxy) else metric.update_count
+    for problem in runtime.sums.check(functools.partial(states.tensors_by_name, metric), updates):
+        runtime.say_problem(target_device(metric), problem)
 
 
 def call_metric(metric: Metric, phase: MetricPhase, method: Method, args: Args, kwargs: Kwargs) -> object:
@@ -69,6 +94,18 @@ def call_eagerly(
         runtime.prepare_first_call(metric)
         if metric.__dict__.get(ATTRIBUTE) is not runtime:  # it turned out to be ignored
             return method(*args, **kwargs)
+    if phase != "compute":
+        if current_batch.facts is not None:
+            again = functools.partial(call_eagerly, runtime, metric, phase, method)
+            return current_batch.facts.serve(Request(runtime, metric, phase, method, args, kwargs, again))
+        if runtime.cache_note is not None:
+            runtime.withdraw_cache_note()
+        if phase != "forward":
+            sums = runtime.sums
+            sums.updates += 1
+            if sums.updates >= sums.next_watched and not runtime.traits.has_parameters:
+                say = functools.partial(runtime.say_problem, target_device(metric))
+                method = sums.watched(method, functools.partial(states.tensors_by_name, metric), say)
     calls = runtime.calls
     was_in_forward = calls.in_forward
     calls.was_used, calls.in_forward = True, was_in_forward or phase == "forward"
@@ -77,6 +114,7 @@ def call_eagerly(
     try:
         result = _run_steady(runtime, metric, phase, method, args, kwargs)
         if result is _NOT_STEADY:
+            args, kwargs = inputs.widen_integers(runtime, args, kwargs)
             result = run(MetricCall(runtime, metric, phase, method, args, kwargs))
         if runtime.limits.limit is not None and phase != "forward":
             _check_float32_limits(runtime, metric, phase, args, kwargs)
@@ -96,8 +134,7 @@ def _check_float32_limits(
     else:
         problems = runtime.limits.check(metric, runtime.calls.in_forward or runtime.options.computes_per_batch)
     for problem in problems:
-        if problem.rule not in runtime.options.context.config.ignore:
-            runtime.emit(problem.code, target_device(metric), problem.message, rule=problem.rule)
+        runtime.say_problem(target_device(metric), problem)
 
 
 # ---- the fast path -------------------------------------------------------------------------------------------------
@@ -135,7 +172,7 @@ def _run_steady(
                 return _NOT_STEADY
         elif not (value.is_cpu if on_cpu else value.device == device):
             return _NOT_STEADY
-        elif (dtype := value.dtype) in _UNFIT:
+        elif (dtype := value.dtype) in runtime.unfit_dtypes:
             if dtype not in _WIDENED or value.numel() > chunking.PIECE:
                 return _NOT_STEADY
             narrow, value = dtype, value.float()

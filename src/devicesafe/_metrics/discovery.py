@@ -9,12 +9,12 @@ import itertools
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from devicesafe import _trees
-from devicesafe._compat import modules
+from devicesafe._compat import metric_libraries, modules
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric, MetricCollection
 from devicesafe._dispatch.call_site import INSTALLED
@@ -31,7 +31,7 @@ _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FoundMetric:
-    metric: Metric | MetricCollection
+    metric: Any  # a Metric, a MetricCollection, or a metric of torcheval or Ignite
     path: str
     is_submodule: bool  # reached through submodules alone, so that its owner moves it
 
@@ -44,11 +44,12 @@ class _Visit(NamedTuple):
 
 
 def find(roots: Mapping[str, object], skip: Container[int] = ()) -> Iterator[FoundMetric]:
-    """Yield each Metric and MetricCollection under `roots` once, by its shortest path through submodules if it has one.
+    """Yield each metric and collection under `roots` once, by its shortest path through submodules if it has one.
 
     Objects whose ids are in `skip` are not looked into.
     """
     seen: set[int] = set()
+    guests = metric_libraries.base_classes()
     first = collections.deque(_Visit(root, path, True, 0) for path, root in roots.items())
     later: collections.deque[_Visit] = collections.deque()
     while first or later:
@@ -60,6 +61,8 @@ def find(roots: Mapping[str, object], skip: Container[int] = ()) -> Iterator[Fou
             found = FoundMetric(node, path or type(node).__name__, is_submodule)
             yield found
             path = found.path if isinstance(node, Metric) else path
+        elif isinstance(node, guests) and not metric_libraries.is_composite(node):
+            yield FoundMetric(node, path or type(node).__name__, is_submodule=True)  # it is never moved for its owner
         if isinstance(node, torch.nn.Module):
             depth = 0
             children = (item for item in tm_compat.children(node).items() if id(item[1]) not in skip)
@@ -82,7 +85,7 @@ def _may_hold_metrics(value: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_worth_opening(cls: type) -> bool:
-    if cls in _trees.ATOMS or issubclass(cls, _CODE):
+    if cls in _trees.ATOMS or issubclass(cls, _CODE) or str(cls.__module__).startswith("devicesafe."):
         return False
     package = str(cls.__module__).partition(".")[0]
     if issubclass(cls, torch.nn.Module) or (package not in _LIBRARIES and package not in _FRAMEWORKS):

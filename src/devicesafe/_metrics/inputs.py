@@ -11,7 +11,7 @@ from torch import Tensor
 from devicesafe import _trees
 from devicesafe._compat.torchmetrics import Method, Metric
 from devicesafe._events import Code
-from devicesafe._metrics import chunking, states
+from devicesafe._metrics import chunking, integers, states
 from devicesafe._metrics.precision import WIDER, Floor
 from devicesafe._metrics.runtime import MetricPhase, MetricRuntime
 from devicesafe._placement import fits, is_on, move
@@ -53,6 +53,22 @@ def place(
             f"Moved inputs from {origin} to {device}, where its states are. {cure} to save the copy.",
         )
     return args, kwargs
+
+
+def widen_integers(runtime: MetricRuntime, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Return the arguments with small integers widened, if the metric is known to do arithmetic on them."""
+    wide = runtime.traits.integer_dtype
+    if wide is None or runtime.floor is None:
+        return args, kwargs
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in integers.SMALL:
+            return tensor
+        what = f"Widened its inputs from {dtype_name(tensor.dtype)}, in which differences and squares wrap around"
+        runtime.say_upcast(what, tensor.device, Code.INTEGERS_WIDENED)
+        return tensor.to(wide)
+
+    return _trees.map_tensors((args, kwargs), widen)
 
 
 def in_pieces(

@@ -12,7 +12,7 @@ from devicesafe import _trees
 from devicesafe._compat import dynamo
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Method, Metric, MetricCollection, State
-from devicesafe._metrics import reasons, states, sync
+from devicesafe._metrics import groups, reasons, states, sync
 from devicesafe._metrics.casts import MoveOnly
 from devicesafe._metrics.runtime import ATTRIBUTE, MetricRuntime
 from devicesafe._placement import CPU, move
@@ -48,6 +48,7 @@ def _device(metric: Metric) -> torch.device:
 
 def _forget_inputs(metric: Metric) -> None:
     runtime = _runtime(metric)
+    runtime.withdraw_cache_note()
     if not (runtime.calls.in_forward or runtime.options.computes_per_batch):
         runtime.limits.reset()
 
@@ -113,6 +114,4 @@ def _sync(
 
 
 def _have_equal_states(collection: MetricCollection, stock: Method, first: Metric, second: Metric) -> bool:
-    """Keep apart metrics whose states are on different devices, since they cannot share them."""
-    devices = [[tensor.device for tensor in _trees.tensors(states.values(each))][:1] for each in (first, second)]
-    return devices[0] == devices[1] and stock(first, second)
+    return groups.may_share_states(stock, first, second)

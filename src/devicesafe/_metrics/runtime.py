@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from devicesafe._compat import distributed
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric
 from devicesafe._context import RunContext
@@ -17,10 +18,11 @@ from devicesafe._dispatch.signatures import SeenSignatures
 from devicesafe._errors import DeviceSafeError
 from devicesafe._events import Code, Event
 from devicesafe._events.recording import Repeater
-from devicesafe._metrics import casts, chunking, float32_limits, precision, reasons, states
+from devicesafe._metrics import casts, chunking, float32_limits, integers, precision, reasons, states
+from devicesafe._metrics.accumulation import Accumulation
 from devicesafe._metrics.reasons import FallbackReason
 from devicesafe._metrics.temporary_copy import TemporaryCopy
-from devicesafe._placement import CPU, fits, has_float64
+from devicesafe._placement import CPU, NARROWER, fits, has_float64
 from devicesafe._text import dtype_name
 
 ATTRIBUTE = "_devicesafe"
@@ -28,6 +30,9 @@ MetricPhase = Literal["update", "compute", "forward", "update_metric", "call"]
 
 # The families of torchmetrics that are known to run no convolution and no recurrent layer.
 _NEVER_CONVOLVE = ("torchmetrics.classification.", "torchmetrics.regression.", "torchmetrics.aggregation")
+
+# The inputs that cannot be passed on as they are.
+_UNFIT = frozenset({*precision.WIDER[torch.float32], *NARROWER})
 
 
 def runtime_of(metric: object) -> MetricRuntime | None:
@@ -56,6 +61,7 @@ class MetricTraits:
     may_convolve: bool = True
     update_ignores_settings: bool = False  # autocast, TF32 and the default dtype
     split: chunking.Split | None = None  # for an `update` that is additive over rows
+    integer_dtype: torch.dtype | None = None  # to which small integers are widened
 
     @classmethod
     def of(cls, metric: Metric) -> MetricTraits:
@@ -67,12 +73,13 @@ class MetricTraits:
             may_convolve=not type(metric).__module__.startswith(_NEVER_CONVOLVE),
             update_ignores_settings=precision.update_ignores_settings(metric),
             split=chunking.split_for(metric),
+            integer_dtype=integers.wide_dtype_for(type(metric).update),
         )
 
     @classmethod
     def of_function(cls, function: object) -> MetricTraits:
         family = str(getattr(function, "__module__", "")).replace(".functional.", ".")
-        return cls(may_convolve=not family.startswith(_NEVER_CONVOLVE))
+        return cls(may_convolve=not family.startswith(_NEVER_CONVOLVE), integer_dtype=integers.wide_dtype_for(function))
 
 
 @dataclasses.dataclass
@@ -97,20 +104,23 @@ class Placement:
 
 @dataclasses.dataclass
 class CallState:
-    """What `call.py`, its only writer, notes as calls come and go."""
+    """What is noted as calls come and go."""
 
     was_used: bool = False
     in_forward: bool = False
+    syncs: int = 0  # outside `forward`
 
 
 class MetricRuntime:
     """One wrapped metric's state. Other modules change it through its methods."""
 
     def __init__(self, options: MetricOptions, on_first_call: Callable[[Metric], None] | None = None) -> None:
-        self.traits = MetricTraits()
+        self.set_traits(MetricTraits())
         self.placement = Placement()
         self.calls = CallState()
         self.limits = float32_limits.LimitChecks(None)
+        self.sums = Accumulation()
+        self.cache_note: str | None = None  # the store's key under which this rank has said that it made no sync
         self.buffers = casts.BufferOriginals()
         self.on_first_call = on_first_call  # for a metric that was wrapped before its `__init__` had finished
         self.stock_methods: dict[str, tuple[object, object]] = {}  # `update` and `compute`: before and after wrapping
@@ -137,7 +147,8 @@ class MetricRuntime:
 
     def copy(self) -> MetricRuntime:
         twin = MetricRuntime(self.options, self.on_first_call)
-        twin.traits, twin.placement, twin.limits = self.traits, self.placement.copy(), self.limits.fresh()
+        twin.set_traits(self.traits)
+        twin.placement, twin.limits = self.placement.copy(), self.limits.fresh()
         return twin
 
     @property
@@ -150,17 +161,28 @@ class MetricRuntime:
     def emit(self, code: Code, device: object, message: str, op: str | None = None, rule: str | None = None) -> None:
         self.options.context.emit(code, self.options.path, device, message, op, rule)
 
-    def say_upcast(self, what: str, device: torch.device) -> None:
+    def say_upcast(self, what: str, device: torch.device, code: Code = Code.METRIC_UPCAST) -> None:
         """Count an `upcast` event, which may happen at every call."""
         repeater = self.upcasts.get(what)
         if repeater is None:
+            why = f", so that it works in true {dtype_name(self.floor)}: less would make its value wrong"
             message = (
-                f"{what}, so that it works in true {dtype_name(self.floor)}: less would make its value wrong. "
+                f"{what}{why if code is Code.METRIC_UPCAST else ''}. "
                 "Nothing needs doing; metric_dtype='keep' turns this off."
             )
-            repeater = self.upcasts[what] = Repeater(Event.of(Code.METRIC_UPCAST, self.options.path, device, message))
+            repeater = self.upcasts[what] = Repeater(Event.of(code, self.options.path, device, message))
         if not repeater.count_again():
             repeater.record(self.options.context.sinks())
+
+    def say_problem(self, device: torch.device, problem: float32_limits.Problem) -> None:
+        if problem.rule not in self.options.context.config.ignore:
+            self.emit(problem.code, device, problem.message, rule=problem.rule)
+
+    def withdraw_cache_note(self) -> None:
+        note, self.cache_note = self.cache_note, None
+        if note is not None and distributed.is_distributed():
+            with contextlib.suppress(RuntimeError):  # the store's rank may be gone
+                distributed.shared_store().add(note, -1)
 
     def say_fallback(self, device: torch.device, phase: str, reason: FallbackReason) -> None:
         """Emit the `fallback` event; or a `fault` where there is no falling back, which `on_fault` may raise."""
@@ -181,6 +203,7 @@ class MetricRuntime:
 
     def set_traits(self, traits: MetricTraits) -> None:
         self.traits = traits
+        self.unfit_dtypes = _UNFIT if traits.integer_dtype is None else _UNFIT | integers.SMALL
 
     def inspect(self, metric: Metric) -> None:
         """Look a finished metric over. Place and widen its states, and widen its constants."""

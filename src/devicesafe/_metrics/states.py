@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from devicesafe import _trees
-from devicesafe._compat import distributed, modules
+from devicesafe._compat import distributed, metric_libraries, modules
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric, State
 from devicesafe._metrics.precision import WIDER, Floor, widened
@@ -33,6 +33,13 @@ def network_tensors(metric: Metric) -> Iterator[Tensor]:
 
 def values(metric: Metric) -> list[State]:
     return [getattr(metric, name) for name in tm_compat.defaults(metric)]
+
+
+def tensors_by_name(metric: Metric) -> dict[str, Tensor]:
+    """Return the states that are single tensors. Those of a proxy are its guest's."""
+    owner = metric.guest if isinstance(metric, tm_compat.Proxy) and metric.guest is not None else metric
+    names = tm_compat.defaults(metric) if owner is metric else metric_libraries.state_names(owner)
+    return {name: state for name in names if isinstance(state := vars(owner).get(name), Tensor)}
 
 
 def device_of_parts(metric: Metric) -> torch.device:
@@ -117,17 +124,21 @@ def place(
 class Checkpoint:
     """Enough to take back a call that failed halfway, so that its batch is counted once when it is run again."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: Metric, copies_lists: bool = False) -> None:
+        """`copies_lists` is for a call that may do more than append to them, as `forward` does."""
         self._slots: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._lists: list[tuple[list[object], int]] = []
         for member in family(metric):
-            for slot in (tm_compat.buffers(member), vars(member)):
+            guest = member.guest if isinstance(member, tm_compat.Proxy) else None
+            for slot in (tm_compat.buffers(member), vars(member if guest is None else guest)):
                 saved = slot.copy()
                 for name, value in slot.items():
                     kind = type(value)
                     if kind in _trees.ATOMS:
                         continue
-                    if kind is list:
+                    if kind is list and copies_lists:
+                        saved[name] = value.copy()
+                    elif kind is list:
                         self._lists.append((value, len(value)))
                     elif issubclass(kind, Tensor) and name not in tm_compat.CACHES:
                         saved[name] = value.clone()

@@ -24,8 +24,8 @@ from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric, State
 from devicesafe._dispatch.mode import suspended
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import recording
-from devicesafe._metrics import states
+from devicesafe._events import Code, recording
+from devicesafe._metrics import roll_call, states
 from devicesafe._metrics.runtime import ATTRIBUTE, MetricRuntime
 from devicesafe._placement import CPU, fits, move
 from devicesafe._text import dtype_name
@@ -48,15 +48,27 @@ def sync(metric: Metric, combine: Callable[[Gather], None], gather: Gather | Non
             has_left = placement.original_device is not None or target.type in placement.cpu_fallbacks
             combine(_by_way_of(target, gather) if has_left else gather)
             return
-        wire = _wire(group, target)
+        wire = wire_device(group, target)
         here = placement.device_of_states(tm_compat.target_device(metric))
-        answers, other = _exchange(metric, runtime.options.path, group, wire, here), _by_way_of(wire, gather)
-        combine(lambda tensor, group=None: answers[id(tensor)][1] if id(tensor) in answers else other(tensor, group))
+        stock, size = _by_way_of(wire, gather), dist.get_world_size(group)
+        with roll_call.wrapped_ranks(runtime, group) as present:
+            if present >= size:
+                answers = _exchange(metric, runtime, group, wire, here)
+                combine(lambda t, group=None: answers[id(t)][1] if id(t) in answers else stock(t, group))
+            else:
+                message = (
+                    f"It is wrapped on {present} of {size} ranks, so it syncs as in stock: the other ranks' part of "
+                    "its value is not protected, and states that differ in dtype or shape fail. Give all ranks the "
+                    "same ignore and DEVICESAFE, and call compute on the same metrics in the same order."
+                )
+                runtime.emit(Code.RANKS_DIFFER, target, message)
+                with roll_call.barrier_already_made():
+                    combine(stock)
     if not runtime.calls.in_forward:
         recording.log_other_ranks()
 
 
-def _wire(group: Group, target: torch.device) -> torch.device:
+def wire_device(group: Group, target: torch.device) -> torch.device:
     """Return the device on which tensors travel. Its type depends on the group alone, so all ranks agree."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if "cpu" in kinds:
@@ -73,20 +85,31 @@ def _by_way_of(wire: torch.device, gather: Gather) -> Gather:
 
 
 def _exchange(
-    metric: Metric, path: str, group: Group, wire: torch.device, here: torch.device
+    metric: Metric, runtime: MetricRuntime, group: Group, wire: torch.device, here: torch.device
 ) -> dict[int, tuple[Tensor, list[Tensor]]]:
     """Gather the states. Return what `dist_sync_fn` must answer for each tensor that is now in them, by its id."""
     reductions = tm_compat.reductions(metric)
     held = {name: _tensors(getattr(metric, name), reduce) for name, reduce in reductions.items()}
     is_idle = tm_compat.dim_zero_mean in reductions.values() and _is_idle(metric)
     mine = {"idle": is_idle, "states": {name: _layout(tensors) for name, tensors in held.items()}}
-    ranks = _gather_json(mine, group, wire)
+    path = runtime.options.path
+    ranks = gather_json({**mine, "path": path, "syncs": runtime.calls.syncs}, group, wire)
+    if len({(rank["path"], rank["syncs"]) for rank in ranks}) > 1:
+        skipped = [each for each in gather_json(roll_call.was_skipped(runtime) and path, group, wire) if each]
+        if skipped:
+            raise DeviceSafeError(roll_call.skipped_message(skipped[0]))
     if any(list(rank["states"]) != list(held) for rank in ranks):
         found = "; ".join(f"rank {number}: {', '.join(rank['states'])}" for number, rank in enumerate(ranks))
         raise DeviceSafeError(
             f"{path}: the ranks are syncing metrics with different states ({found}). "
             "Call compute on the same metrics, in the same order, on every rank."
         )
+    if others := sorted({rank["path"] for rank in ranks} - {path}):
+        message = (
+            f"It is being synced with another rank's {', '.join(others)}, so its value mixes the two. Log and compute "
+            "the same metrics, in the same order, on every rank."
+        )
+        runtime.emit(Code.RANKS_DIFFER, here, message)
     answers: dict[int, tuple[Tensor, list[Tensor]]] = {}
     for name, tensors in held.items():
         layouts, state, reduce = [rank["states"][name] for rank in ranks], getattr(metric, name), reductions[name]
@@ -128,7 +151,7 @@ def _is_idle(metric: Metric) -> bool:
     return not metric.update_count and all(map(is_default, states.values(metric), tm_compat.defaults(metric).values()))
 
 
-def _gather_json(value: object, group: Group, wire: torch.device) -> list[Any]:
+def gather_json(value: object, group: Group, wire: torch.device) -> list[Any]:
     text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
     sizes = [torch.zeros(1, dtype=torch.int64, device=wire) for _ in range(dist.get_world_size(group))]
     dist.all_gather(sizes, torch.full_like(sizes[0], len(text)), group)

@@ -6,7 +6,6 @@ instance would be lost by `deepcopy`.
 
 from __future__ import annotations
 
-import abc
 import copy
 import copyreg
 import functools
@@ -19,29 +18,31 @@ from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Method, Metric, MetricCollection
 from devicesafe._context import RunContext
 from devicesafe._events import Code
-from devicesafe._metrics import call, discovery, overrides
+from devicesafe._metrics import call, discovery, groups, guests, overrides, subclasses
 from devicesafe._metrics.runtime import ATTRIBUTE, MetricOptions, MetricPhase, MetricRuntime, runtime_of
+from devicesafe._metrics.subclasses import STOCK, set_type, stock_class
 from devicesafe._placement import CPU, fits, move
 from devicesafe._text import brief
 
 Wrappable = Metric | MetricCollection
 PickledState = dict[str, Any]
 
-_STOCK = "_devicesafe_stock"
 _BOUND_PHASES: tuple[MetricPhase, ...] = ("update", "compute")
-_set_type = vars(object)["__class__"].__set__
 
 
 def protect(
     metric: Wrappable, path: str, context: RunContext, *, has_user_options: bool = False
 ) -> MetricRuntime | None:
-    """Wrap one metric or collection, or bring its name and options up to date. Return None if it is left alone."""
+    """Wrap one metric or collection, or update its name and options. Return a runtime only for torchmetrics' own."""
+    if guests.is_guest(metric):
+        guests.protect(metric, path, context, has_user_options=has_user_options)
+        return None
     runtime = runtime_of(metric)
     if runtime is not None and runtime.options.has_user_options and not has_user_options:
         runtime.set_options(path=path)
         return runtime
     if context.ignores_path(path):
-        _unwrap(metric)
+        unwrap(metric)
         context.ignored_metrics[id(metric)] = metric
         return None
     if runtime is None:
@@ -50,6 +51,8 @@ def protect(
         runtime.set_options(context=context, path=path, has_user_options=has_user_options)
     if runtime is not None and isinstance(metric, Metric):
         runtime.inspect(metric)
+    elif runtime is not None and isinstance(metric, MetricCollection):
+        groups.check_existing(metric, runtime)
     return runtime
 
 
@@ -66,9 +69,9 @@ def _wrap(metric: Wrappable, runtime: MetricRuntime) -> MetricRuntime | None:
     """Attach the runtime, and swap the metric's class and methods if that has not been done."""
     previous = runtime_of(metric)
     cls: type = type(metric)
-    if not hasattr(cls, _STOCK):
+    if not hasattr(cls, STOCK):
         try:
-            _set_type(metric, _wrapped_class(cls))
+            set_type(metric, _wrapped_class(cls))
         except Exception as error:
             message = f"It cannot be wrapped, so it is NOT protected: its class refuses a subclass ({brief(error)})."
             runtime.emit(Code.METRIC_NOT_WRAPPED, getattr(metric, "device", CPU), message)
@@ -77,6 +80,8 @@ def _wrap(metric: Wrappable, runtime: MetricRuntime) -> MetricRuntime | None:
             for phase in _BOUND_PHASES:
                 stock = vars(metric).get(phase)
                 tm_compat.rebind(metric, phase, functools.partial(call.protected, metric, phase))
+                if phase == "compute":
+                    vars(metric)[phase] = call.before_cache(metric, vars(metric)[phase])
                 runtime.stock_methods[phase] = (stock, vars(metric)[phase])
     elif previous is not None:
         runtime.stock_methods.update(previous.stock_methods)
@@ -84,34 +89,21 @@ def _wrap(metric: Wrappable, runtime: MetricRuntime) -> MetricRuntime | None:
     return runtime
 
 
-def _unwrap(metric: Wrappable) -> None:
+def unwrap(metric: Wrappable) -> None:
     runtime = vars(metric).pop(ATTRIBUTE, None)
     if runtime is None:
         return
-    _set_type(metric, _stock(metric))
+    set_type(metric, stock_class(metric))
     for name, (stock, ours) in runtime.stock_methods.items():
         if vars(metric).get(name) is ours:  # else the user's own function calls ours, which now passes calls on
             vars(metric)[name] = stock or getattr(type(metric), name).__get__(metric)
 
 
-def _stock(metric: object) -> Any:
-    return getattr(type(metric), _STOCK, type(metric))
-
-
-class _Unregistered:
-    """The first base of each wrapped class. It keeps the stock class's `__init_subclass__` from hearing of it."""
-
-    def __init_subclass__(cls) -> None:
-        pass
-
-
 @functools.cache
 def _wrapped_class(stock: type) -> type:
     members: dict[str, object] = {
-        _STOCK: stock,
-        **{name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")},
         # Pickle writes the class that `__class__` gives, and only so can `torch.load(weights_only=True)` read it.
-        "__class__": property(_stock, lambda metric, cls: _set_type(metric, _wrapped_class(cls))),
+        "__class__": property(stock_class, lambda metric, cls: set_type(metric, _wrapped_class(cls))),
         "__init__": functools.wraps(stock.__init__)(lambda *args, **kwargs: _init_as_stock(*args, **kwargs)),  # type: ignore[misc]
         "__getstate__": _state_for_stock,
         "__reduce_ex__": _reduce_to_stock,
@@ -126,10 +118,7 @@ def _wrapped_class(stock: type) -> type:
     else:
         members |= overrides.for_collection(stock)
         members["add_metrics"] = _add_metrics
-    # Not the metaclass's own constructor, which may keep a registry too.
-    metaclass: Any = type(stock)
-    construct = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
-    wrapped = construct(metaclass, stock.__name__, (_Unregistered, stock), members)
+    wrapped = subclasses.make(stock, members)
     ForkingPickler.register(wrapped, _reduce_for_child)  # type: ignore[arg-type]
     return wrapped
 
@@ -143,7 +132,7 @@ def _protected_forward(stock_forward: Method) -> Method:
 
 
 def _add_metrics(collection: MetricCollection, *args: object, **kwargs: object) -> None:
-    _stock(collection).add_metrics(collection, *args, **kwargs)
+    stock_class(collection).add_metrics(collection, *args, **kwargs)
     options = vars(collection)[ATTRIBUTE].options
     for found in discovery.find({"" if options.path == type(collection).__name__ else options.path: collection}):
         if runtime_of(found.metric) is None:
@@ -155,13 +144,13 @@ def _add_metrics(collection: MetricCollection, *args: object, **kwargs: object) 
 
 def _init_as_stock(metric: Wrappable, *args: object, **kwargs: object) -> None:
     """Give somebody who calls `type(metric)(...)` what that would give without devicesafe."""
-    stock = _stock(metric)
-    _set_type(metric, stock)
+    stock = stock_class(metric)
+    set_type(metric, stock)
     stock.__init__(metric, *args, **kwargs)
 
 
 def _own_state(metric: Wrappable) -> PickledState:
-    getstate = getattr(_stock(metric), "__getstate__", vars)
+    getstate = getattr(stock_class(metric), "__getstate__", vars)
     return {name: value for name, value in getstate(metric).items() if name != ATTRIBUTE}
 
 
@@ -178,15 +167,15 @@ def _state_for_stock(metric: Wrappable) -> PickledState:
 
 
 def _reduce_to_stock(metric: Wrappable, protocol: int) -> tuple[object, ...]:
-    return copyreg.__newobj__, (_stock(metric),), _state_for_stock(metric)  # type: ignore[attr-defined]
+    return copyreg.__newobj__, (stock_class(metric),), _state_for_stock(metric)  # type: ignore[attr-defined]
 
 
 def _copy(metric: Wrappable) -> Wrappable:
-    return _revive(object.__new__(_stock(metric)), _own_state(metric), metric)
+    return _revive(object.__new__(stock_class(metric)), _own_state(metric), metric)
 
 
 def _deepcopy(metric: Wrappable, memo: dict[int, object]) -> Wrappable:
-    clone = memo[id(metric)] = object.__new__(_stock(metric))
+    clone = memo[id(metric)] = object.__new__(stock_class(metric))
     return _revive(clone, copy.deepcopy(_own_state(metric), memo), metric)
 
 

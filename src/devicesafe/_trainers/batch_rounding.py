@@ -1,4 +1,4 @@
-"""Noticing that true 16-bit precision rounds a batch's targets before any step, or any metric, sees them."""
+"""Noticing that true 16-bit precision rounds away what a training batch has to tell the model and its loss."""
 
 from __future__ import annotations
 
@@ -49,6 +49,6 @@ class BatchRounding:
                 message = (
                     f"Tensor {index} of the batch holds values near {near:.5g}, and the cast to "
                     f"{dtype_name(self.dtype)} moves them by {float(share.max()):.0%} of their spread before the "
-                    "step sees them. Losses and metrics on them are off. Use precision='bf16-mixed', or rescale them."
+                    "model and its loss see them. Use precision='bf16-mixed', or rescale them."
                 )
                 context.emit(Code.BATCH_ROUNDED, f"batch[{index}]", "cpu", message)

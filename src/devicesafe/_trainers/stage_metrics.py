@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
 
+from devicesafe._compat import metric_libraries
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.inventory import Feature
 from devicesafe._compat.torchmetrics import Metric
 from devicesafe._context import RunContext
-from devicesafe._metrics import discovery, wrapping
+from devicesafe._metrics import discovery, groups, guests, wrapping
 from devicesafe._metrics.discovery import FoundMetric
 from devicesafe._metrics.functional import RunFunctions
 from devicesafe._metrics.runtime import MetricRuntime, runtime_of
@@ -37,6 +38,7 @@ class StageMetrics:
         self._thread = threading.get_ident()
         self._found: dict[int, FoundMetric] = {}
         self._created: weakref.WeakValueDictionary[int, Metric] = weakref.WeakValueDictionary()
+        self._guests: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._paths: dict[int, str] = {}
         self._failed_searches = 0
 
@@ -47,13 +49,16 @@ class StageMetrics:
                 if self._is_on:
                     stack.enter_context(tm_compat.on_metric_created(self._on_created))
                     stack.enter_context(self._functions.protected())
+                    stack.enter_context(tm_compat.around_group_test(groups.may_share_states))
+                for base in metric_libraries.base_classes():
+                    stack.enter_context(metric_libraries.on_metric_created(base, self._on_guest_created))
                 yield
         finally:
             self._failed_searches = MAX_FAILED_SEARCHES
 
     def scan(self) -> None:
         """Wrap every metric that can be reached now."""
-        if not self._is_on:
+        if not self._is_on and (tm_compat.IS_INSTALLED or not metric_libraries.base_classes()):
             return
         self._found.clear()
         self._paths.clear()
@@ -79,6 +84,11 @@ class StageMetrics:
         if is_first:
             self._on_unusual(self._paths)
 
+    def _on_guest_created(self, guest: object) -> None:
+        if threading.get_ident() == self._thread and guests.is_guest(guest):
+            guests.protect(guest, type(guest).__name__, self._context)
+            self._guests[id(guest)] = guest
+
     def search_for(self, metric: Metric) -> None:
         """Wrap the metrics that have come within reach, without looking again at those that were."""
         if self._failed_searches >= MAX_FAILED_SEARCHES:
@@ -100,6 +110,8 @@ class StageMetrics:
     def count_used(self, subjects: Container[str]) -> int:
         """Count the metrics that were called, or that are among the `subjects` of events."""
         runtimes = [runtime for _, runtime in self.wrapped()]
+        known = [*(found.metric for found in self._found.values()), *self._guests.values()]
+        runtimes += filter(None, map(guests.runtime_of_guest, known))
         paths = {each.options.path for each in runtimes if each.calls.was_used or each.options.path in subjects}
         return len(paths | self._functions.used())
 

@@ -1,0 +1,87 @@
+"""The private parts of Lightning's `self.log`: its collections of results, and the item that holds each value."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+UPDATE, READ = "update_metrics", "_get_cache"  # a collection's methods that take a logged value, and give a reduced one
+
+
+def connector(trainer: Any) -> Any:
+    return trainer._logger_connector
+
+
+def collections(trainer: Any) -> list[Any]:
+    loops = (
+        trainer.fit_loop.epoch_loop,
+        trainer.fit_loop.epoch_loop.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+    )
+    return [loop._results for loop in loops]
+
+
+def is_as_expected(trainer: Any) -> bool:
+    try:
+        has_methods = all(
+            hasattr(each, name) for each in collections(trainer) for name in (UPDATE, READ, "valid_items")
+        )
+        return has_methods and hasattr(connector(trainer), "on_epoch_end")
+    except AttributeError:
+        return False
+
+
+def is_synced(item: Any) -> bool:
+    """Return whether the item is a tensor that is reduced over all ranks."""
+    sync = item.meta.sync
+    return item.is_tensor and sync.should and not sync.rank_zero_only and sync.group is None
+
+
+def is_waiting(item: Any) -> bool:
+    """Return whether reading its value for the epoch would start a reduction."""
+    return item.meta.on_epoch and item._computed is None and is_synced(item)
+
+
+def adds_up(item: Any) -> bool:
+    return item.meta.is_mean_reduction or item.meta.is_sum_reduction
+
+
+def weight(item: Any) -> float:
+    return float(item.cumulated_batch_size) if item.meta.is_mean_reduction else 0.0
+
+
+def has_integer_weight(item: Any) -> bool:
+    return item.meta.is_mean_reduction and not item.cumulated_batch_size.is_floating_point()
+
+
+@contextlib.contextmanager
+def float_weight(item: Any) -> Iterator[None]:
+    saved = item.cumulated_batch_size
+    item.cumulated_batch_size = saved.float()
+    try:
+        yield
+    finally:
+        item.cumulated_batch_size = saved
+
+
+@contextlib.contextmanager
+def totals_kept(item: Any) -> Iterator[None]:
+    """Undo what the block adds to the item's totals for the epoch."""
+    saved = {name: getattr(item, name).clone() for name in item._defaults}
+    try:
+        yield
+    finally:
+        vars(item).update(saved)
+
+
+@contextlib.contextmanager
+def not_synced(item: Any) -> Iterator[None]:
+    item.meta.sync.rank_zero_only = True
+    item.meta.sync._generate_sync_fn()
+    try:
+        yield
+    finally:
+        item.meta.sync.rank_zero_only = False
+        item.meta.sync._generate_sync_fn()

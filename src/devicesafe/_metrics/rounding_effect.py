@@ -1,0 +1,172 @@
+"""Measuring what the rounding of a batch does to a metric whose targets were computed from the rounded values.
+
+The true targets are unknown then, but lie within half a rounding step of these. So the metric is tried, on a copy, with
+targets that are moved at random by that much, once in each direction. What averages out over an epoch cancels.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from devicesafe import _trees
+from devicesafe._compat import arithmetic
+from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._dispatch import call_site
+from devicesafe._dispatch.mode import suspended
+from devicesafe._events import Code
+from devicesafe._metrics import states
+from devicesafe._metrics.batch import Args, Kwargs, Request
+from devicesafe._metrics.wrapping import unwrap
+from devicesafe._placement import CPU, host_copy
+from devicesafe._text import brief, dtype_name, percent
+from devicesafe._torch_state import default_dtype, kept_random_streams
+
+LIMIT = 0.02  # of the metric's value, or of its best value if that is larger
+MAX_ELEMENTS = 1 << 22
+
+Casts = Sequence[tuple[Tensor, Tensor]]  # each original, and its rounded copy
+Measure = Callable[[Args, Kwargs], object]
+
+
+def check(request: Request, casts: Casts) -> None:
+    """Emit an event if the rounding matters to this call. It waits for the device."""
+    runtime = request.runtime
+    try:
+        with suspended(hide_ops=True), arithmetic.no_autocast(), default_dtype(torch.float32), torch.no_grad():
+            effect = _effect(request, casts)
+    except Exception as error:
+        message = f"The effect of the batch's rounding on it could not be measured ({brief(error)})."
+        runtime.emit(Code.LIMITS_CHECK_BROKE, "cpu", message)
+        return
+    if effect > LIMIT:
+        message = (
+            f"Its targets at {call_site.user_line()} come from a batch that the trainer rounded to "
+            f"{dtype_name(casts[0][1].dtype)}, which puts its value off by about {percent(effect)}. Hand it the "
+            "batch's own tensor or a view of it, with no .float() or arithmetic, and it gets the true values. Or use "
+            "mixed precision."
+        )
+        runtime.emit(Code.TARGETS_ROUNDED, tm_compat.target_device(request.metric), message)
+
+
+def _effect(request: Request, casts: Casts) -> float:
+    if not _targets(request.args, request.kwargs) or request.runtime.traits.has_parameters:
+        return 0.0
+    if sum(tensor.numel() for tensor in _trees.tensors((request.args, request.kwargs))) > MAX_ELEMENTS:
+        return 0.0
+    casts = [
+        (host_copy(original), host_copy(rounded)) for original, rounded in casts if original.numel() <= MAX_ELEMENTS
+    ]
+    if all(map(_is_lossless, casts)):
+        return 0.0
+    inputs = _trees.map_tensors((request.args, request.kwargs), _on_host)
+    generator = torch.Generator().manual_seed(0)
+    steps = {id(target): _rounding_step(target, casts) for target in _targets(*inputs)}
+    noise = {
+        key: step * (torch.rand(step.shape, generator=generator) - 0.5)
+        for key, step in steps.items()
+        if step is not None
+    }
+    if not noise:
+        return 0.0
+    measure = _measure_for(request)
+
+    def value(sign: int) -> Tensor | None:
+        return _try(measure, *_trees.map_tensors(inputs, lambda t: t + sign * noise[id(t)] if id(t) in noise else t))
+
+    given, up, down = value(0), value(1), value(-1)
+    if given is None or up is None or down is None or not given.shape == up.shape == down.shape or not given.numel():
+        return 0.0
+    args, kwargs = inputs
+    best = _try(measure, (args[1], *args[1:]), kwargs) if len(args) > 1 else None
+    sizes = [float(each.abs().max()) for each in (given, up, best) if each is not None and each.numel()]
+    scale = max(filter(math.isfinite, sizes), default=0.0)
+    return float(((up + down) / 2 - given).nan_to_num(0, 0, 0).abs().max()) / scale if scale else 0.0
+
+
+def _targets(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    others = [value for name, value in kwargs.items() if name not in ("preds", "input")]
+    return [tensor for tensor in _trees.tensors((args[1:], others)) if tensor.is_floating_point() and tensor.numel()]
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return host_copy(tensor).float() if tensor.is_floating_point() else host_copy(tensor)
+
+
+def _is_lossless(cast: tuple[Tensor, Tensor]) -> bool:
+    return torch.equal(cast[0].float().nan_to_num(), cast[1].float().nan_to_num())
+
+
+def _step_at(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the distance between neighbouring numbers of `dtype`, at each value."""
+    return (torch.finfo(dtype).eps * values.abs().log2().floor().exp2()).nan_to_num(0, 0, 0)
+
+
+def _rounding_step(target: Tensor, casts: Casts) -> Tensor | None:
+    """Return how coarsely each element is known, or None if nothing shows that the target was rounded."""
+    dtype = casts[0][1].dtype
+    for cast in casts:
+        source = cast[1].float().reshape(-1)
+        if source.numel() == target.numel() and (slope := _slope(source, target.reshape(-1))) is not None:
+            return None if _is_lossless(cast) else (abs(slope) * _step_at(source, dtype)).reshape(target.shape)
+    step = _step_at(target, dtype)
+    # Labels such as 0, 1, 0.5 and 12 leave their last bits unused, which rounded values do not all do.
+    uses_last_bits = bool(((target / (4 * step)).nan_to_num(0, 0, 0).frac() != 0).any())
+    are_small_integers = bool(((target.frac() == 0) & (step <= 1)).all())
+    is_rounded = torch.equal(target.to(dtype).float().nan_to_num(), target.nan_to_num())
+    return step if is_rounded and uses_last_bits and not are_small_integers else None
+
+
+def _slope(source: Tensor, target: Tensor) -> float | None:
+    """Return `a` if the target is `a * source + b`, as a copy or a rescaled tensor is."""
+    if torch.equal(source, target):
+        return 1.0
+    x, y = source.double() - source.double().mean(), target.double() - target.double().mean()
+    if len(x) >= 8 and not x.any() and not y.any() and source[0] != 0:  # rounding has left one value for all
+        return float(target[0] / source[0])
+    if len(x) < 8 or not float((x @ y) ** 2) > 0.999 * float(x @ x) * float(y @ y):
+        return None
+    return float(x @ y / (x @ x))
+
+
+def _measure_for(request: Request) -> Measure:
+    """Return the metric's own formula if it is torchmetrics', which has no side effects, or else the squared error."""
+    metric = request.metric
+    if isinstance(metric, tm_compat.Proxy):
+        if str(getattr(request.method, "__module__", "")).startswith("torchmetrics."):
+            return lambda args, kwargs: request.method(*args, **kwargs)
+    elif all(map(tm_compat.is_torchmetrics_own, states.family(metric))):
+
+        def measure(args: Args, kwargs: Kwargs) -> object:
+            scratch = copy.deepcopy(metric)
+            for member in states.family(scratch):
+                unwrap(member)
+                tm_compat.make_local(member)
+            scratch.reset()
+            scratch.to(CPU).update(*args, **kwargs)
+            return scratch.compute()
+
+        if not any(isinstance(state, list) and len(state) > 1000 for state in states.values(metric)):
+            return measure
+    return _squared_error
+
+
+def _squared_error(args: Args, kwargs: Kwargs) -> Tensor:
+    preds, target = _trees.tensors((args, kwargs))[:2]
+    return (preds.reshape(target.shape) - target).square().mean()
+
+
+def _try(measure: Measure, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """Return the fractional values of a result as one vector, or None if the metric refuses these inputs."""
+    try:
+        with warnings.catch_warnings(), kept_random_streams(CPU):
+            warnings.simplefilter("ignore")
+            result = measure(args, kwargs)
+        return torch.cat([each.double().reshape(-1) for each in _trees.tensors(result) if each.is_floating_point()])
+    except Exception:
+        return None

@@ -1,0 +1,266 @@
+"""Trainers on real gloo ranks, against one process. `test_exact_ranks.py` starts each rank with its variables set."""
+
+import datetime
+import json
+import os
+import random
+import sys
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from sklearn import metrics
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, R2Score
+from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryAveragePrecision, BinaryRecall
+
+import devicesafe
+from tests.helpers import WARNINGS, events, loader, pl, scores_and_labels, trainer
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+CASES = {"lightning": [], "composer": []}
+
+
+def case(function):
+    CASES["composer" if "composer" in function.__name__ else "lightning"].append(function.__name__)
+    return function
+
+
+def draws(number):
+    """Yield seeded sizes of a data set and of a batch, with data that has both labels."""
+    generator = random.Random(SIZE)
+    for items, batch_size in [
+        (2, 4),
+        (7, 1),
+        *((generator.randint(2, 40), generator.randint(1, 9)) for _ in range(number)),
+    ]:
+        scores, labels = scores_and_labels(items, seed=items)
+        labels[:2] = torch.tensor([0, 1])
+        yield scores, labels, batch_size
+
+
+def one_process(scores, labels):
+    return {
+        "accuracy": metrics.accuracy_score(labels, scores > 0.5),
+        "recall": metrics.recall_score(labels, scores > 0.5),
+        "auroc": metrics.roc_auc_score(labels, scores),
+        "precision": metrics.average_precision_score(labels, scores),
+        "error": metrics.mean_squared_error(labels, scores),
+    }
+
+
+class Module(pl.LightningModule):
+    """Validates and tests with `step(module, *batch)`."""
+
+    def __init__(self, step, **members):
+        super().__init__()
+        self.weight, self.step = torch.nn.Parameter(torch.ones(())), step
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def training_step(self, batch, index):
+        return self.weight.square()
+
+    def validation_step(self, batch, index, dataloader_idx=0):
+        self.step(self, *batch)
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def run(module, data, stage="validate", guarded=True, callbacks=(), **options):
+    from devicesafe.lightning import DeviceSafe
+
+    devicesafe.events(clear=True)
+    each = trainer(*callbacks, *[DeviceSafe()] * guarded, strategy="ddp", devices=SIZE, **options)
+    if stage == "fit":
+        each.fit(module, loader(torch.zeros(6), batch_size=1), data)
+    else:
+        getattr(each, stage)(module, data, verbose=False)
+    return {name: float(value) for name, value in each.callback_metrics.items()}
+
+
+def scoring():
+    def step(module, scores, labels):
+        dist.all_reduce(torch.ones(1))  # a step with a collective needs as many batches on each rank
+        module.counts.update(scores, labels)
+        module.curves(scores, labels)
+        module.error(scores, labels.float())
+        module.log_dict(module.counts)
+        module.log_dict(module.curves)
+        module.log("error", module.error)
+
+    counts = MetricCollection({"accuracy": BinaryAccuracy(), "recall": BinaryRecall()})
+    curves = MetricCollection({"auroc": BinaryAUROC(), "precision": BinaryAveragePrecision()})
+    return Module(step, counts=counts, curves=curves, error=MeanSquaredError())
+
+
+def codes():
+    return {event.code for event in events(*WARNINGS)}
+
+
+@case
+def any_sizes_give_the_value_of_one_process():
+    for number, (scores, labels, batch_size) in enumerate(draws(18)):
+        stage = ("validate", "test", "fit")[number % 3]
+        options = {"max_epochs": 2, "num_sanity_val_steps": 2} if stage == "fit" else {}
+        found = run(scoring(), loader(scores, labels, batch_size=batch_size), stage, **options)
+        assert found == pytest.approx(one_process(scores, labels), abs=1e-6), (len(scores), batch_size, stage)
+        assert not codes()
+
+
+@case
+def seven_items_of_which_the_first_is_wrong():
+    labels = torch.arange(7) % 2
+    data = loader(torch.cat([torch.ones(1), labels[1:].float()]), labels, batch_size=2)
+    assert run(scoring(), data, "fit")["accuracy"] == pytest.approx(6 / 7)
+    assert "repeats-left-out" in {event.code for event in devicesafe.events()}
+    assert run(scoring(), data, "fit", guarded=False)["accuracy"] == pytest.approx({2: 6 / 8, 3: 7 / 9}[SIZE])
+
+
+@case
+def a_batch_value_that_needs_two_rows_and_several_loaders():
+    def step(module, preds, target):
+        module.r2(preds, target)
+        module.log("r2", module.r2)
+
+    data = torch.randn(2, 4 * SIZE - 1, generator=torch.Generator().manual_seed(0))
+    found = run(Module(step, r2=R2Score()), loader(*data, batch_size=2))
+    assert found["r2"] == pytest.approx(metrics.r2_score(data[1], data[0]), abs=1e-5)
+    module = Module(lambda module, values: module.mean.update(values), mean=MeanMetric())
+    run(module, [loader(data[0], batch_size=3), loader(data[1, :5], batch_size=1)])
+    assert float(module.mean.compute()) == pytest.approx(float(torch.cat([data[0], data[1, :5]]).mean()))
+
+
+@case
+def what_cannot_be_left_out_is_told_with_its_count():
+    def step(module, values):
+        module.mean.update(values.mean())
+        module.log("value", values.mean(), sync_dist=True)
+
+    values = torch.arange(4.0 * SIZE + 1)
+    found = run(Module(step, mean=MeanMetric()), loader(values, batch_size=3))
+    assert found["value"] != pytest.approx(float(values.mean()))
+    told = {event.subject: event.message for event in events("precision")}
+    assert set(told) == {"mean", "self.log('value')"} and codes() == {"repeats-counted"}
+    assert all(f"{SIZE - 1} repeated item" in message and __file__ in message for message in told.values())
+    # Where the last batch holds the repeated item alone, any value can be cured.
+    module = Module(step, mean=MeanMetric())
+    found = run(module, loader(values, batch_size=1))
+    assert found["value"] == float(module.mean.compute()) == pytest.approx(float(values.mean())) and not codes()
+
+
+@case
+def unequal_weights_are_exact():
+    def step(module, values):
+        module.log("value", values.mean(), sync_dist=True, batch_size=len(values))
+
+    data = loader(torch.full((7 if RANK == 1 else 6,), 0.9), batch_size=4)
+    assert run(Module(step), data, use_distributed_sampler=False)["value"] == pytest.approx(0.9) and not codes()
+    assert run(Module(step), data, guarded=False, use_distributed_sampler=False)["value"] > 0.94
+
+
+@case
+def values_in_another_order_are_matched_by_name():
+    def step(module, values):
+        for name, value in sorted({"a": 1.0, "b": 100.0}.items(), reverse=RANK == 1):
+            module.log(name, value, sync_dist=True)
+
+    data = loader(torch.zeros(SIZE))
+    assert run(Module(step), data) == {"a": 1, "b": 100} and not codes()
+    assert run(Module(step), data, guarded=False)["a"] > 30
+
+
+@case
+def a_value_that_one_rank_logs_does_not_hang():
+    for shared in (True, False):
+
+        def step(module, values, shared=shared):
+            if RANK == 0:
+                module.log("mine", 5.0, sync_dist=True)
+            if shared:
+                module.log("ours", float(RANK), sync_dist=True)
+
+        found = run(Module(step), loader(torch.zeros(SIZE)), "fit", max_epochs=2)
+        assert found == {**({"mine": 5} if RANK == 0 else {}), **({"ours": (SIZE - 1) / 2} if shared else {})}
+        assert codes() == ({"ranks-differ"} if RANK == 0 else set())
+
+
+@case
+def values_of_a_step_in_another_order_are_told():
+    def step(module, values):
+        for name in "ba" if RANK == 1 else "ab":
+            module.log(name, 1.0, sync_dist=True, on_step=True, on_epoch=False)
+
+    run(Module(step), loader(torch.zeros(SIZE)))
+    told = torch.tensor(len(events("precision")))
+    dist.all_reduce(told)
+    assert told > 0 and codes() <= {"ranks-differ"}
+
+
+@case
+def a_healthy_run_is_as_in_stock_though_rank_0_reads_early_or_lacks_the_callback():
+    class Reading(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            if RANK == 0:  # as its progress bar does
+                assert "loss" in trainer.callback_metrics
+
+    class Logging(Module):
+        def training_step(self, batch, index):
+            self.log("loss", self.weight / 3 + RANK, sync_dist=True, on_step=True, on_epoch=True)
+            return super().training_step(batch, index)
+
+        def on_train_epoch_end(self):
+            self.log("later", RANK / 7, sync_dist=True)
+
+    def fit(guarded):
+        module = Logging(lambda module, values: module.log("value", values.mean() / 3, sync_dist=True))
+        return run(module, loader(torch.arange(6.0)), "fit", guarded, [Reading()], max_epochs=2)
+
+    stock = fit(False)
+    assert fit(True) == stock and not devicesafe.events()
+    assert fit(RANK > 0) == stock and not codes()
+
+
+@case
+def composer_gives_the_value_of_one_process():
+    from devicesafe.composer import DeviceSafe
+    from tests import composing
+
+    class Passing(composing.Model):
+        def eval_forward(self, batch, outputs=None):
+            return batch[0]
+
+    for scores, labels, batch_size in draws(10):
+        model = Passing(BinaryAUROC)
+        model.metrics = {"accuracy": BinaryAccuracy(), "auroc": BinaryAUROC(), "precision": BinaryAveragePrecision()}
+        data = TensorDataset(scores, labels)
+        each = composing.trainer(model, DeviceSafe())
+        each.eval(DataLoader(data, batch_size, sampler=DistributedSampler(data, shuffle=bool(batch_size % 2))))
+        found = {name: float(value) for name, value in each.state.eval_metric_values.items()}
+        right = {name: value for name, value in one_process(scores, labels).items() if name in model.metrics}
+        assert found == pytest.approx(right, abs=1e-6), (len(scores), batch_size)
+        each.close()
+    assert not codes()
+
+
+def main(names):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+    for name in names:
+        try:
+            globals()[name]()
+        except BaseException:
+            print(json.dumps([name, traceback.format_exc()]), flush=True)
+            return  # the ranks may be out of step
+        print(json.dumps([name, "passed"]), flush=True)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

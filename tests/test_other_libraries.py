@@ -1,0 +1,128 @@
+"""The metrics of torcheval and Ignite."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from sklearn import metrics
+
+import devicesafe
+from devicesafe import wrap
+from devicesafe.lightning import DeviceSafe
+from tests.helpers import events, loader, python, trainer
+from tests.test_functional import Calling, far_from_zero
+
+torcheval = pytest.importorskip("torcheval.metrics")
+ignite = pytest.importorskip("ignite.metrics")
+
+LIBRARIES = {
+    "torcheval": (torcheval.MeanSquaredError, lambda metric, *batch: metric.update(*batch)),
+    "ignite": (lambda: ignite.MeanSquaredError(output_transform=tuple), lambda metric, *batch: metric.update(batch)),
+}
+each_library = pytest.mark.parametrize(("make", "update"), LIBRARIES.values(), ids=LIBRARIES)
+
+
+def overflowing():
+    return torch.tensor([300.0, 1]).half(), torch.zeros(2).half()
+
+
+@each_library
+def test_wrap_works_in_place_and_copies_stay_wrapped_and_pickles_do_not(make, update):
+    metric = make()
+    assert wrap(metric) is metric and isinstance(metric, type(make()))
+    saved = pickle.dumps(metric)
+    for each, value in ((copy.deepcopy(metric), 45_000.5), (metric, 45_000.5), (pickle.loads(saved), float("inf"))):
+        assert update(each, *overflowing()) in (None, each)
+        assert float(each.compute()) == value
+    assert b"devicesafe" not in saved and [event.subject for event in events("upcast")] == ["MeanSquaredError"]
+
+
+@each_library
+def test_float32_is_untouched_and_uint8_is_right(make, update):
+    a, b = torch.randn(2, 100)
+    stock, ours = make(), wrap(make())
+    for metric in (stock, ours):
+        update(metric, a, b)
+    assert stock.compute() == ours.compute() and not devicesafe.events()
+    a, b = torch.randint(256, (2, 100), dtype=torch.uint8)
+    ours.reset()
+    update(ours, a, b)
+    assert float(ours.compute()) == pytest.approx(metrics.mean_squared_error(a.double(), b.double()))
+
+
+@each_library
+def test_the_callback_finds_those_that_are_kept_and_those_that_are_made_later(make, update):
+    target = 2000 + 3 * torch.randn(256)
+    data = target + torch.randn(256), target
+
+    def work(module, batch):
+        if len(module.kept) == 1:
+            module.kept.append(make())
+        for metric in module.kept:
+            update(metric, *batch)
+
+    def values(*callbacks):
+        module = Calling(work)
+        module.kept = [make()]
+        trainer(*callbacks, precision="bf16-true").validate(module, loader(*data), verbose=False)
+        return [float(metric.compute()) for metric in module.kept]
+
+    right = pytest.approx([metrics.mean_squared_error(*data)] * 2, rel=1e-5)
+    assert values(DeviceSafe()) == right and values() != right
+    assert {event.subject for event in events("upcast")} == {"kept.0", "MeanSquaredError"}
+
+
+def test_a_composed_metric_on_an_ignite_engine():
+    from ignite.engine import Engine
+
+    preds, target = far_from_zero()
+
+    def run(protect):
+        engine = Engine(lambda engine, batch: batch)
+        protect(ignite.MeanSquaredError() ** 0.5).attach(engine, "rmse")
+        return engine.run(list(zip(preds.split(512), target.split(512), strict=True))).metrics["rmse"]
+
+    right = pytest.approx(metrics.mean_squared_error(preds.double(), target.double()) ** 0.5, rel=1e-6)
+    assert run(wrap) == right and run(lambda metric: metric) != right
+
+
+def test_a_guest_with_a_16_bit_network_still_runs():
+    criterion = torch.nn.CrossEntropyLoss(weight=torch.rand(3)).bfloat16()
+    batch = torch.randn(8, 3).bfloat16(), torch.arange(8) % 3
+    metric = wrap(ignite.Loss(criterion))
+    metric.update(batch)
+    assert metric.compute() == criterion(*batch) and events("unchecked")[0].code == "metric-not-wrapped"
+
+
+SCRIPT = """
+import sys, torch
+{prelude}
+x, y = torch.tensor([300.0]).half(), torch.zeros(1).half()
+from torcheval.metrics import MeanSquaredError
+print(float(MeanSquaredError().update(x, y).compute()))
+import ignite.metrics
+metric = ignite.metrics.MeanSquaredError()
+metric.update((x, y))
+print(metric.compute())
+"""
+FUNCTIONS = """
+from torchmetrics.functional import mean_squared_error, pairwise_euclidean_distance as distance
+print(float(mean_squared_error(x, y)), distance(x[None], y[None]).dtype)
+torch.optim.SGD([torch.nn.Parameter(x)], 0.1)
+print(distance(x[None], y[None]).dtype)
+"""
+
+
+@pytest.mark.once
+def test_devicesafe_run_covers_both_libraries_and_functions(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT.format(prelude="") + FUNCTIONS)
+    done = python("-m", "devicesafe", "run", "script.py")
+    assert done.stdout.split() == ["90000.0"] * 3 + ["torch.float32", "torch.float16"]
+    assert "4 metrics protected" in done.stderr
+
+
+@pytest.mark.once
+def test_neither_library_needs_torchmetrics(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT.format(prelude="sys.modules['torchmetrics'] = None"))
+    assert python("-m", "devicesafe", "run", "script.py").stdout.split() == ["90000.0"] * 2
