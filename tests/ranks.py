@@ -275,7 +275,7 @@ class DeviceOnly(dist.ProcessGroup):
     def getBackendName(self):
         return "deviceonly"
 
-    def barrier(self, options=None):
+    def barrier(self, opts=None):
         work = dist.barrier(async_op=True)
         work.wait()
         return work

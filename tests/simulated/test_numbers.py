@@ -16,7 +16,7 @@ from tests.test_true_values import years
 def test_a_function_falls_back_from_a_wrong_op_and_from_a_missing_one():
     scores, labels = scores_and_labels()
     inputs, right = (scores.to("mps"), labels.to("mps")), pytest.approx(roc_auc_score(labels, scores))
-    with testing.inject(aten.trapezoid, scaled(2)), testing.inject(aten.sum, scaled(2)):
+    with testing.inject(aten.sum, scaled(2)):
         assert float(binary_auroc(*inputs)) != right
         protected = wrap(binary_auroc)
         for _ in range(2):

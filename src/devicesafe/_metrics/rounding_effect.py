@@ -34,12 +34,12 @@ Casts = Sequence[tuple[Tensor, Tensor]]  # each original, and its rounded copy
 Measure = Callable[[Args, Kwargs], object]
 
 
-def check(request: Request, casts: Casts) -> None:
+def check(request: Request, casts: Casts, restored: Sequence[Tensor]) -> None:
     """Emit an event if the rounding matters to this call. It waits for the device."""
     runtime = request.runtime
     try:
         with suspended(hide_ops=True), arithmetic.no_autocast(), default_dtype(torch.float32), torch.no_grad():
-            effect = _effect(request, casts)
+            effect = _effect(request, casts, restored)
     except Exception as error:
         message = f"The effect of the batch's rounding on it could not be measured ({brief(error)})."
         runtime.emit(Code.LIMITS_CHECK_BROKE, "cpu", message)
@@ -54,8 +54,9 @@ def check(request: Request, casts: Casts) -> None:
         runtime.emit(Code.TARGETS_ROUNDED, tm_compat.target_device(request.metric), message)
 
 
-def _effect(request: Request, casts: Casts) -> float:
-    if not _targets(request.args, request.kwargs) or request.runtime.traits.has_parameters:
+def _effect(request: Request, casts: Casts, restored: Sequence[Tensor]) -> float:
+    doubted = [each for each in _targets(request.args, request.kwargs) if not any(each is true for true in restored)]
+    if not doubted or request.runtime.traits.has_parameters:
         return 0.0
     if sum(tensor.numel() for tensor in _trees.tensors((request.args, request.kwargs))) > MAX_ELEMENTS:
         return 0.0
@@ -64,9 +65,9 @@ def _effect(request: Request, casts: Casts) -> float:
     ]
     if all(map(_is_lossless, casts)):
         return 0.0
-    inputs = _trees.map_tensors((request.args, request.kwargs), _on_host)
+    inputs, doubted = _trees.map_tensors(((request.args, request.kwargs), doubted), _on_host)
     generator = torch.Generator().manual_seed(0)
-    steps = {id(target): _rounding_step(target, casts) for target in _targets(*inputs)}
+    steps = {id(target): _rounding_step(target, casts) for target in doubted}
     noise = {
         key: step * (torch.rand(step.shape, generator=generator) - 0.5)
         for key, step in steps.items()
@@ -110,26 +111,27 @@ def _step_at(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _rounding_step(target: Tensor, casts: Casts) -> Tensor | None:
     """Return how coarsely each element is known, or None if nothing shows that the target was rounded."""
     dtype = casts[0][1].dtype
+    is_rounded = torch.equal(target.to(dtype).float().nan_to_num(), target.nan_to_num())
     for cast in casts:
         source = cast[1].float().reshape(-1)
-        if source.numel() == target.numel() and (slope := _slope(source, target.reshape(-1))) is not None:
+        if source.numel() == target.numel() and (slope := _slope(source, target.reshape(-1), is_rounded)) is not None:
             return None if _is_lossless(cast) else (abs(slope) * _step_at(source, dtype)).reshape(target.shape)
     step = _step_at(target, dtype)
     # Labels such as 0, 1, 0.5 and 12 leave their last bits unused, which rounded values do not all do.
     uses_last_bits = bool(((target / (4 * step)).nan_to_num(0, 0, 0).frac() != 0).any())
     are_small_integers = bool(((target.frac() == 0) & (step <= 1)).all())
-    is_rounded = torch.equal(target.to(dtype).float().nan_to_num(), target.nan_to_num())
     return step if is_rounded and uses_last_bits and not are_small_integers else None
 
 
-def _slope(source: Tensor, target: Tensor) -> float | None:
-    """Return `a` if the target is `a * source + b`, as a copy or a rescaled tensor is."""
+def _slope(source: Tensor, target: Tensor, is_rounded: bool) -> float | None:
+    """Return `a` if the target is `a * source + b`, as a copy is, but for its own rounding."""
     if torch.equal(source, target):
         return 1.0
     x, y = source.double() - source.double().mean(), target.double() - target.double().mean()
     if len(x) >= 8 and not x.any() and not y.any() and source[0] != 0:  # rounding has left one value for all
         return float(target[0] / source[0])
-    if len(x) < 8 or not float((x @ y) ** 2) > 0.999 * float(x @ x) * float(y @ y):
+    fit = 0.999 if is_rounded else 1 - 1e-9
+    if len(x) < 8 or not float((x @ y) ** 2) > fit * float(x @ x) * float(y @ y):
         return None
     return float(x @ y / (x @ x))
 

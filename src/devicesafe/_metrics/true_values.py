@@ -82,6 +82,8 @@ class TrueValues:
         if runtime.input_floor is None:
             return request
 
+        restored: list[Tensor] = []
+
         def restore_tensor(tensor: Tensor) -> Tensor:
             if tensor.dtype not in _HALVES or tensor.requires_grad or not _is_plain(tensor):
                 return tensor
@@ -96,13 +98,14 @@ class TrueValues:
             with suspended(hide_ops=True):
                 original = cast.view_like(tensor, floor if fits(floor, tensor.device) else torch.float32)
                 # Elements that the step has overwritten keep their new values.
-                return torch.where(original.to(tensor.dtype) == tensor, original, tensor.to(original.dtype))
+                restored.append(torch.where(original.to(tensor.dtype) == tensor, original, tensor.to(original.dtype)))
+            return restored[-1]
 
         args, kwargs = _trees.map_tensors((request.args, request.kwargs), restore_tensor)
         request = dataclasses.replace(request, args=args, kwargs=kwargs)
         self._calls[runtime.options.path] += 1
         if self._calls[runtime.options.path] <= MEASURED_CALLS:
-            rounding_effect.check(request, [(cast.original, cast.rounded) for cast in self._by_path.values()])
+            rounding_effect.check(request, [(cast.original, cast.rounded) for cast in self._by_path.values()], restored)
         return request
 
 
