@@ -94,13 +94,20 @@ class _TrainerRun:
 
     def on_batch_start(self, state: State, logger: Logger) -> None:
         if self._session is not None:
-            self._session.begin_batch(state.batch, is_training=True)
+            self._session.begin_batch(state.batch, is_training=True, is_last=_is_last(state))
 
     def on_eval_batch_start(self, state: State, logger: Logger) -> None:
         if self._session is not None:
-            self._session.begin_batch(state.batch, is_training=False)
+            is_last = state.dataloader_len is not None and int(state.eval_timestamp.batch) + 1 == int(
+                state.dataloader_len
+            )
+            self._session.begin_batch(state.batch, is_training=False, is_last=is_last)
 
     on_predict_batch_start = on_eval_batch_start
+
+    def on_after_loss(self, state: State, logger: Logger) -> None:
+        if self._session is not None:
+            self._session.precision.note_loss(state.loss)
 
     def on_after_backward(self, state: State, logger: Logger) -> None:
         if state.train_metrics:
@@ -162,6 +169,14 @@ class _TrainerRun:
             is_trusted=composer_compat.is_composers_own(model.update_metric), expects_cpu=expects_cpu
         )
         self._batch.enter_context(_patches.method_replaced(model, "update_metric", adapter))
+
+
+def _is_last(state: State) -> bool:
+    """Return whether a training batch ends its epoch, or the whole run."""
+    time, end = state.timestamp, state.max_duration
+    if end is not None and end.unit.value == "ba" and int(time.batch) + 1 == end.value:
+        return True
+    return state.dataloader_len is not None and int(time.batch_in_epoch) + 1 == int(state.dataloader_len)
 
 
 def _roots(state: State) -> dict[str, object]:

@@ -36,6 +36,7 @@ else:
 _WATCHED_HOOKS = frozenset(
     {
         *("on_before_batch_transfer", "on_after_batch_transfer", "on_train_batch_end"),
+        *("on_validation_batch_end", "on_test_batch_end"),
         *("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end", "on_predict_epoch_end"),
     }
 )
@@ -83,7 +84,7 @@ class DeviceSafe(CallbackBase, _Callback):
             _patches.method_replaced(plugin, "convert_module", functools.partial(_scan_and_convert, session)),
             lightning_compat.wrap_batch_move(trainer, _moving_any_batch),
             lightning_compat.around_callbacks(trainer, before_hook, functools.partial(self._finish, trainer)),
-            lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.steps.watching_hook),
+            lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.watching_hook),
         )
         session.metrics.scan()
 
@@ -95,16 +96,20 @@ class DeviceSafe(CallbackBase, _Callback):
     on_fit_start = on_train_start = on_validation_start = on_test_start = on_predict_start = _scan
 
     def _begin_batch(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, *args: object, **kwargs: object
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session is not None:
-            self._session.begin_batch(batch, trainer.training)
+            self._session.begin_batch(batch, trainer.training, _is_last(trainer, batch_idx, dataloader_idx))
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
 
     def _end_batch(self, *args: object, **kwargs: object) -> None:
         if self._session is not None:
             self._session.end_batch()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._session is not None:
+            self._session.precision.note_loss(loss)
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_train_epoch_end = _end_batch  # a module may skip a batch after it has begun
@@ -146,7 +151,19 @@ def _log(logger: Logger, session: StageSession, step: int) -> None:
 
 def _scan_and_convert(session: StageSession, convert_module: Callable[[object], object], module: object) -> object:
     session.metrics.scan()
-    return convert_module(module)
+    with session.precision.around_cast():
+        return convert_module(module)
+
+
+def _is_last(trainer: Trainer, index: int, loader_index: int) -> bool:
+    """Return whether a batch ends its epoch, or the whole run."""
+    if trainer.training:
+        ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
+        return trainer.is_last_batch or index + 1 == trainer.num_training_batches or ends_run
+    if trainer.sanity_checking or trainer.predicting:
+        return False
+    counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+    return loader_index < len(counts) and index + 1 == counts[loader_index]
 
 
 def _logged_values(trainer: Trainer, context: RunContext, batches: LightningBatches) -> LoggedValues | None:

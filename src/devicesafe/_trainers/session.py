@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,6 +13,7 @@ from devicesafe._audit.schedule import StepScheduler
 from devicesafe._compat import dynamo
 from devicesafe._context import RunContext
 from devicesafe._events import LEVELS, summary
+from devicesafe._precision.monitor import PrecisionMonitor
 from devicesafe._repair.repairer import Repairer
 from devicesafe._trainers.stage_metrics import Roots, StageMetrics
 
@@ -38,6 +39,8 @@ class StageSession:
             stack.enter_context(self._repairer.active(list(dict.fromkeys(["cpu", device.type]))))
             self.steps = StepScheduler(context, self._repairer, model, device)
             stack.callback(self.steps.finish)
+            self.precision = PrecisionMonitor(context, model, device)
+            stack.enter_context(self.precision.active())
             if any(map(dynamo.is_compiled, model.modules())):
                 self._repairer.compiled.say_unchecked()
             self._stack = stack.pop_all()
@@ -47,11 +50,25 @@ class StageSession:
         for patch in patches:
             self._stack.enter_context(patch)
 
-    def begin_batch(self, batch: object, is_training: bool) -> None:
+    def begin_batch(self, batch: object, is_training: bool, is_last: bool = False) -> None:
+        """Watch this thread until `end_batch`, if the batch is due that. `is_last` is for an epoch's last batch."""
         self.metrics.is_training = is_training
+        self.precision.end()
         self.steps.begin(batch, is_training)
+        self.precision.begin(batch, is_training, is_last)
+
+    @contextlib.contextmanager
+    def watching_hook(self, name: str) -> Iterator[None]:
+        """Watch the user's code that runs between batches, if it is due that."""
+        follows_batch = name.endswith("batch_end")
+        with (
+            self.steps.watching_hook(name),
+            self.precision.watching_hook() if follows_batch else contextlib.nullcontext(),
+        ):
+            yield
 
     def end_batch(self) -> None:
+        self.precision.end()
         self.steps.end()
         self._repairer.between_steps()
 

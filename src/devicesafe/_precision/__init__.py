@@ -1,0 +1,1 @@
+"""Telling when 16-bit training goes wrong. Nothing here changes a result."""

@@ -1,0 +1,170 @@
+"""Finding the first op that overflows or makes a NaN.
+
+Infinities are often by design, as in masks. So each is followed from the op that made it, and that op is named once
+harm is done: to the loss, a weight, or a single number. An overflow of float16 in the forward pass is told at once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from devicesafe._dispatch.call import Call, leaves
+from devicesafe._dispatch.call_site import CallSite
+from devicesafe._events import Code
+from devicesafe._precision.findings import HALVES, Finding, Memory, Say, can_be_read, memory_of
+from devicesafe._text import dtype_name
+
+Badness = Literal["NaN", "inf", "-inf"]
+
+# These give an infinity that wider numbers would give too, or that code commonly counts on, as in 1 / (1 + exp(x)).
+_UNBOUNDED = ("div", "reciprocal", "rsqrt", "log", "exp", "atanh", "erfinv", "ndtri", "gamma", "_scaled_dot", "_fused")
+
+
+def badness(tensor: Tensor) -> Badness | None:
+    """Return the worst kind of value in the tensor. That waits for the device."""
+    tensor = tensor.detach()
+    if math.isfinite(tensor.sum()):
+        return None
+    if tensor.isnan().any():
+        return "NaN"
+    if (tensor == math.inf).any():
+        return "inf"
+    return "-inf" if (tensor == -math.inf).any() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    order: int
+    op: str
+    site: CallSite
+    subject: str
+    made: Badness
+    dtype: torch.dtype  # the narrowest among the op's tensors
+    largest_input: float
+    was_masked: bool  # its inputs held infinities that are by design
+
+    def explain(self, harm: str) -> Finding:
+        what = "makes NaN" if self.made == "NaN" else "gives infinity"
+        line = f" at {self.site.line}" if self.site.line else ""
+        phase = {"forward": "", "backward": " in the backward pass", "optimizer": " in the optimizer's step"}
+        inputs = "from infinite inputs" if self.was_masked else f"from finite inputs of up to {self.largest_input:.5g}"
+        message = (
+            f"{self.op}{phase[self.site.phase]}{line} is the first op that {what}, in {dtype_name(self.dtype)}, "
+            f"{inputs}. {harm} {self._cure()}"
+        )
+        return Finding(Code.MADE_NAN if self.made == "NaN" else Code.OVERFLOW, self.subject, message, self.op)
+
+    def _cure(self) -> str:
+        if self.was_masked:
+            return "Look for a row that is masked whole."
+        if self.dtype == torch.float16 and self.site.phase == "optimizer":
+            return (
+                "In float16 an eps of 1e-8, and the square of a small gradient, are zero. Keep the weights in float32 "
+                "with mixed precision, or use bfloat16, or an eps of 1e-4."
+            )
+        if self.dtype == torch.float16:
+            return "float16 holds only 6e-8 to 65,504. Use bfloat16, or run that part in float32."
+        if self.dtype == torch.bfloat16:
+            return "bfloat16 keeps under 3 digits, so 0.999 is 1. Run that part in float32, or clamp its inputs."
+        return "Its inputs may have been rounded to 16 bits earlier. Compute them in float32, or clamp them."
+
+
+class NonFinite:
+    """Follows non-finite values through consecutive watched steps."""
+
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._origins: dict[Memory, _Origin | None] = {}  # None where it is by design, or was not seen
+        self._made = 0
+        self.has_told = False  # of harm; what follows from it is not told again
+
+    def forget(self) -> None:
+        self._origins.clear()
+
+    def forget_memory(self, tensor: Tensor) -> None:
+        self._origins.pop(memory_of(tensor), None)
+
+    def note(self, call: Call, outputs: list[Tensor], site: CallSite, name: Callable[[Call], str]) -> None:
+        """Look at what an op has just produced."""
+        if self.has_told:
+            return
+        written = {memory_of(tensor) for tensor in call.written if can_be_read(tensor)}
+        overwritten = written - set(self._origins)  # these were finite, and can no longer show it
+        for position, output in enumerate(outputs):
+            memory, made = memory_of(output), badness(output)
+            if made is None:
+                is_whole = output.untyped_storage().nbytes() == output.numel() * output.element_size()
+                if is_whole or memory not in written:
+                    self._origins.pop(memory, None)
+                continue
+            part = _part_for(call, output)
+            is_new, origin = self._trace(part, made, overwritten)
+            if is_new:
+                origin = self._new_origin(part, output, made, site, name(part))
+                is_overflow = made == "inf" and output.dtype == torch.float16 and position == 0
+                if is_overflow and site.phase == "forward" and not origin.was_masked and not _is_unbounded(part):
+                    self._say(origin.explain("What is computed from it is wrong."))
+            self._origins[memory] = origin
+            if origin is not None and made == "NaN" and output.dim() == 0:
+                if origin.site.phase == site.phase == "forward" and origin.dtype in HALVES:
+                    self._tell(origin, f"A value computed from it at {site.line} is NaN.")
+
+    def _trace(self, call: Call, made: Badness, overwritten: set[Memory]) -> tuple[bool, _Origin | None]:
+        """Return whether this call is to blame for its result, and if it is not, the op that is."""
+        scalars = [value for value in leaves((call.args, list(call.kwargs.values()))) if isinstance(value, float)]
+        is_meant = not all(map(math.isfinite, scalars)) or any(tensor.numel() == 0 for tensor in call.tensors)
+        inputs = [each for each in call.tensors if can_be_read(each) and memory_of(each) not in overwritten]
+        bad = [(each, kind) for each in inputs if (kind := badness(each)) is not None]
+        origins = [self._origins.setdefault(memory_of(each), None) for each, _ in bad]
+        if known := [origin for origin in origins if origin is not None]:
+            return False, min(known, key=lambda origin: (origin.made == "-inf", origin.order))
+        if is_meant:
+            return False, None
+        is_from_mask = made == "NaN" and all(kind == "-inf" for _, kind in bad)
+        return not bad or is_from_mask, None
+
+    def _new_origin(self, call: Call, output: Tensor, made: Badness, site: CallSite, subject: str) -> _Origin:
+        inputs = [each.detach() for each in call.tensors if can_be_read(each) and memory_of(each) != memory_of(output)]
+        sizes = [float(each.abs().max()) for each in inputs]
+        dtype = min((each.dtype for each in (output, *inputs)), key=lambda dtype: dtype.itemsize)
+        self._made += 1
+        largest, was_masked = max(filter(math.isfinite, sizes), default=0.0), math.inf in sizes
+        return _Origin(self._made, call.name, site, subject, made, dtype, largest, was_masked)
+
+    def blame(self, tensors: Iterable[Tensor], harm: str) -> None:
+        """Name the op at fault if one of these, which must stay finite, is not."""
+        if self.has_told or not self._origins:
+            return
+        found = [(self._origins.get(memory_of(each)), each) for each in tensors if can_be_read(each)]
+        origins = [origin for origin, each in found if origin is not None and badness(each) is not None]
+        if origins:
+            self._tell(min(origins, key=lambda origin: origin.order), harm)
+
+    def _tell(self, origin: _Origin, harm: str) -> None:
+        if not self.has_told:
+            self.has_told = True
+            self._say(origin.explain(harm))
+
+
+def _is_unbounded(call: Call) -> bool:
+    if call.name == "aten::pow":
+        return not (isinstance(call["exponent"], (int, float)) and call["exponent"] > 0)
+    return any(word in call.name for word in _UNBOUNDED)
+
+
+def _part_for(call: Call, output: Tensor) -> Call:
+    """Return the call on one entry of its lists, if it is a foreach op or a fused optimizer that wrote `output`."""
+    lists = [value for value in call.args if isinstance(value, list)]
+    if not call.name.startswith(("aten::_foreach_", "aten::_fused_")) or not lists:
+        return call
+    index = next((i for each in lists for i, item in enumerate(each) if item is output), None)
+    if index is None:
+        return call
+    args = tuple(value[index : index + 1] if isinstance(value, list) else value for value in call.args)
+    return Call(call.op, args, call.kwargs)
