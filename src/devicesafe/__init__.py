@@ -1,6 +1,7 @@
 """Right metrics on any device and at any precision.
 
-The callbacks are `devicesafe.lightning.DeviceSafe` and `devicesafe.composer.DeviceSafe`. Importing changes nothing.
+The callbacks are the `DeviceSafe` of `devicesafe.lightning`, `devicesafe.composer` and `devicesafe.transformers`.
+Importing changes nothing.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _LAZY = {
     "Finding": "_reports.data",
     "Report": "_reports.report",
 }
-_SUBMODULES = ("composer", "lightning", "testing")
+_SUBMODULES = ("composer", "lightning", "testing", "transformers")
 
 
 def __dir__() -> list[str]:

@@ -23,7 +23,7 @@ _PLAIN_DEPTH = 6  # of containers and objects, below a module
 _LONG = 256  # a container with no metric among its first items is taken for data
 # Their objects hold no metric of the user's, or lead back to everything.
 _LIBRARIES = frozenset({"torch", "numpy", "pandas", "logging", "threading", "transformers", "tokenizers", "datasets"})
-_FRAMEWORKS = frozenset({"lightning", "pytorch_lightning", "lightning_fabric", "composer"})
+_FRAMEWORKS = frozenset({"lightning", "pytorch_lightning", "lightning_fabric", "composer", "accelerate"})
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.Tensor, torch.utils.data.Dataset)
 _CONTAINERS = (dict, collections.UserDict, list, tuple, set, frozenset, collections.deque)
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
@@ -68,7 +68,7 @@ def find(roots: Mapping[str, object], skip: Container[int] = ()) -> Iterator[Fou
             children = (item for item in tm_compat.children(node).items() if id(item[1]) not in skip)
             first.extend(_Visit(child, _join(path, name), is_submodule, 0) for name, child in children)
         if depth < _PLAIN_DEPTH:
-            parts = (item for item in _parts(node) if id(item[1]) not in skip and _may_hold_metrics(item[1]))
+            parts = (item for item in _parts(node) if id(item[1]) not in skip and may_hold_metrics(item[1]))
             later.extend(_Visit(part, _join(path, name), False, depth + 1) for name, part in parts)
 
 
@@ -78,7 +78,7 @@ def _join(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def _may_hold_metrics(value: object) -> bool:
+def may_hold_metrics(value: object) -> bool:
     cls: type = type(value)
     return _is_worth_opening(cls)
 

@@ -10,7 +10,16 @@ import os
 import sys
 
 # Protection starts when the outermost import of one of these has ended, so that none of them is half made.
-WATCHED = ("torch", "torchmetrics", "composer", "torch_xla", "devicesafe", "torcheval.metrics", "ignite.metrics")
+WATCHED = (
+    "torch",
+    "torchmetrics",
+    "composer",
+    "torch_xla",
+    "devicesafe",
+    "torcheval.metrics",
+    "ignite.metrics",
+    "transformers.trainer",
+)
 
 
 class AfterImport:

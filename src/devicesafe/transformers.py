@@ -1,0 +1,178 @@
+"""The callback for Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+
+from devicesafe import _patches
+from devicesafe._compat import transformers as hf_compat
+from devicesafe._compat.transformers import Trainer, TrainerCallback
+from devicesafe._context import RunContext
+from devicesafe._events import Code
+from devicesafe._metrics import discovery
+from devicesafe._text import brief
+from devicesafe._trainers.callback import CallbackBase, other_callbacks
+from devicesafe._trainers.session import StageSession
+from devicesafe._warnings import warn
+
+__all__ = ["DeviceSafe"]
+
+
+class DeviceSafe(CallbackBase, TrainerCallback):
+    """Keeps every metric of a run right, on any device and at any precision, and logs what that took.
+
+    Pass it as `Trainer(..., callbacks=[DeviceSafe()])`, with a `devicesafe.Config` or its options as keywords. It
+    covers `train`, `evaluate` and `predict`, and adds nothing to checkpoints or to `state.log_history`.
+    """
+
+    def _attach(self, trainer: Trainer) -> None:
+        if self.is_on and trainer is not None:
+            hf_compat.around_stages(trainer, _stage)
+
+    def on_init_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        self._attach(hf_compat.calling_trainer(state))
+
+    def on_train_begin(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        # Not at the start of `train`, which may make the model again. It begins anew when it looks for a batch size.
+        trainer = hf_compat.calling_trainer(state)
+        self._finish(trainer)
+        self._start(trainer, "train")
+
+    def on_epoch_begin(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        if self._session is not None:
+            self._session.metrics.scan()
+
+    def on_step_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        if self._session is not None:
+            self._session.end_batch()
+
+    on_substep_end = on_step_end
+
+    def on_log(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        logs = kwargs.get("logs")
+        if isinstance(logs, dict) and "train_runtime" in logs:  # by `on_train_end` the loggers have been closed
+            self._finish(hf_compat.calling_trainer(state))
+
+    def on_train_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        self._finish(hf_compat.calling_trainer(state))
+
+    def on_prediction_step(self, args: object, state: object, control: object, **kwargs: object) -> None:
+        trainer = hf_compat.calling_trainer(state) if self._session is None and self.is_on else None
+        if trainer is not None and not hf_compat.has_stages_surrounded(trainer):
+            self._attach(trainer)
+            warn(
+                "devicesafe does NOT cover this evaluation, only later ones: the Trainer tells no callback of its "
+                "start. Pass DeviceSafe() in Trainer(callbacks=[...]), and not to add_callback."
+            )
+
+    def _start(self, trainer: Trainer, stage: str) -> bool:
+        """Return whether this call has started a stage."""
+        if trainer is None or not self._should_start(hf_compat.callbacks(trainer)):
+            return False
+        context = RunContext(self.config, trainer.args.process_index)
+        if missing := hf_compat.missing_apis():
+            message = f"This run is NOT protected: devicesafe needs {', '.join(missing)}. Upgrade devicesafe."
+            context.emit(Code.API_MOVED, "transformers", "any", message)
+            warn(f"devicesafe: {message}")
+            return False
+        self._attach(trainer)
+        assert trainer.model is not None
+        roots = functools.partial(_roots, trainer)
+        session = self._session = StageSession(context, stage, trainer.model, trainer.args.device, roots)
+        session.hold(
+            _patches.method_replaced(trainer, "training_step", functools.partial(self._training_step, trainer)),
+            _patches.method_replaced(trainer, "prediction_step", functools.partial(self._prediction_step, trainer)),
+        )
+        session.metrics.scan()
+        return True
+
+    def _training_step(
+        self,
+        trainer: Trainer,
+        step: Callable[..., object],
+        model: object,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        """Begin a batch, which lasts until the optimizer has stepped."""
+        if self._session is not None:
+            self._session.begin_batch(inputs, is_training=True, is_last=hf_compat.is_last_step(trainer))
+        try:
+            loss = step(model, inputs, *args, **kwargs)
+        except BaseException:
+            self._finish(trainer)  # `train` may have begun before this callback was attached
+            raise
+        if self._session is not None:
+            self._session.precision.note_loss(loss)
+        return loss
+
+    def _prediction_step(
+        self,
+        trainer: Trainer,
+        step: Callable[..., object],
+        model: object,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if self._session is not None:
+            self._session.begin_batch(inputs, is_training=False, is_last=hf_compat.is_last_step(trainer))
+        try:
+            return step(model, inputs, *args, **kwargs)
+        finally:
+            if self._session is not None:
+                self._session.end_batch()
+
+    def _finish(self, trainer: Trainer) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        session.finish()
+        for logger in hf_compat.loggers(trainer) if trainer is not None and session.counts() else ():
+            try:
+                hf_compat.log(trainer, logger, session.counts())
+            except Exception as error:
+                warn(
+                    f"devicesafe could not write to {type(logger).__name__} ({brief(error)}). See devicesafe.events()."
+                )
+
+
+def _add_automatic_callback(trainer: Trainer) -> None:
+    """Give a trainer that has none a callback, which gives way to any that the user adds later."""
+    if not any(isinstance(each, DeviceSafe) for each in hf_compat.callbacks(trainer)):
+        callback = DeviceSafe()
+        callback.automatic = True
+        trainer.add_callback(callback)
+        callback._attach(trainer)
+
+
+@contextlib.contextmanager
+def _stage(trainer: Trainer, stage: str) -> Iterator[None]:
+    """Cover one call of `train`, `evaluate` or `predict`, unless it is a part of another."""
+    ours = [each for each in hf_compat.callbacks(trainer) if isinstance(each, DeviceSafe)]
+    idle = [each for each in ours if each._session is None]
+    try:
+        if stage != "train":
+            for callback in ours:
+                if not callback._start(trainer, stage) and callback._session is not None:
+                    callback._session.metrics.scan()
+        yield
+    finally:
+        for callback in idle:
+            callback._finish(trainer)
+
+
+def _roots(trainer: Trainer) -> dict[str, object]:
+    """Return where metrics are kept: in the model, the trainer, its callbacks, and around `compute_metrics`."""
+    compute = trainer.compute_metrics
+    named: dict[str, object] = {"compute_metrics": getattr(compute, "__self__", compute)}
+    if inspect.isfunction(compute):
+        with contextlib.suppress(ValueError):  # one of its variables has no value yet
+            variables = inspect.getclosurevars(compute)
+            named |= {**variables.globals, **variables.nonlocals}
+    own = {name: value for name, value in vars(trainer).items() if discovery.may_hold_metrics(value)}
+    return {"": trainer.model, **own, **named, **other_callbacks(hf_compat.callbacks(trainer))}
