@@ -74,9 +74,10 @@ def test_metrics_are_right_in_each_stage(stage, capsys):
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True, "gradient_accumulation_steps": 2}])
 def test_a_healthy_run_is_untouched(options):
-    runs = [make(*callbacks, **options) for callbacks in ([], [DeviceSafe(audit="always")])]
-    for run in runs:
-        run.train()
+    runs = []
+    for callbacks in ([], [DeviceSafe(audit="always")]):
+        runs.append(make(*callbacks, **options))  # which sets the seed
+        runs[-1].train()
     torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict(), rtol=0, atol=0)
     assert [list(entry) for entry in runs[0].state.log_history] == [list(entry) for entry in runs[1].state.log_history]
     assert not events(*WARNINGS)

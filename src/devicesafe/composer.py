@@ -98,9 +98,8 @@ class _TrainerRun:
 
     def on_eval_batch_start(self, state: State, logger: Logger) -> None:
         if self._session is not None:
-            is_last = state.dataloader_len is not None and int(state.eval_timestamp.batch) + 1 == int(
-                state.dataloader_len
-            )
+            batches = state.dataloader_len
+            is_last = batches is not None and int(state.eval_timestamp.batch) + 1 == int(batches)
             self._session.begin_batch(state.batch, is_training=False, is_last=is_last)
 
     on_predict_batch_start = on_eval_batch_start

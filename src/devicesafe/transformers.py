@@ -32,6 +32,20 @@ class DeviceSafe(CallbackBase, TrainerCallback):
         if self.is_on and trainer is not None:
             hf_compat.around_stages(trainer, _stage)
 
+    @contextlib.contextmanager
+    def covering(self, trainer: Trainer, stage: str) -> Iterator[None]:
+        """Cover one call of `train`, `evaluate` or `predict`. The Trainer enters this itself."""
+        is_part_of_another = self._session is not None
+        try:
+            if self._session is not None:
+                self._session.metrics.scan()
+            elif stage != "train":
+                self._start(trainer, stage)
+            yield
+        finally:
+            if not is_part_of_another:
+                self._finish(trainer)
+
     def on_init_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
         self._attach(hf_compat.calling_trainer(state))
 
@@ -68,16 +82,15 @@ class DeviceSafe(CallbackBase, TrainerCallback):
                 "start. Pass DeviceSafe() in Trainer(callbacks=[...]), and not to add_callback."
             )
 
-    def _start(self, trainer: Trainer, stage: str) -> bool:
-        """Return whether this call has started a stage."""
+    def _start(self, trainer: Trainer, stage: str) -> None:
         if trainer is None or not self._should_start(hf_compat.callbacks(trainer)):
-            return False
+            return
         context = RunContext(self.config, trainer.args.process_index)
         if missing := hf_compat.missing_apis():
             message = f"This run is NOT protected: devicesafe needs {', '.join(missing)}. Upgrade devicesafe."
             context.emit(Code.API_MOVED, "transformers", "any", message)
             warn(f"devicesafe: {message}")
-            return False
+            return
         self._attach(trainer)
         assert trainer.model is not None
         roots = functools.partial(_roots, trainer)
@@ -87,7 +100,6 @@ class DeviceSafe(CallbackBase, TrainerCallback):
             _patches.method_replaced(trainer, "prediction_step", functools.partial(self._prediction_step, trainer)),
         )
         session.metrics.scan()
-        return True
 
     def _training_step(
         self,
@@ -147,23 +159,17 @@ def _add_automatic_callback(trainer: Trainer) -> None:
         callback = DeviceSafe()
         callback.automatic = True
         trainer.add_callback(callback)
-        callback._attach(trainer)
+        if callback.is_on:
+            hf_compat.around_stages(trainer, _stage)
 
 
 @contextlib.contextmanager
 def _stage(trainer: Trainer, stage: str) -> Iterator[None]:
-    """Cover one call of `train`, `evaluate` or `predict`, unless it is a part of another."""
-    ours = [each for each in hf_compat.callbacks(trainer) if isinstance(each, DeviceSafe)]
-    idle = [each for each in ours if each._session is None]
-    try:
-        if stage != "train":
-            for callback in ours:
-                if not callback._start(trainer, stage) and callback._session is not None:
-                    callback._session.metrics.scan()
+    with contextlib.ExitStack() as stack:
+        for callback in hf_compat.callbacks(trainer):
+            if isinstance(callback, DeviceSafe):
+                stack.enter_context(callback.covering(trainer, stage))
         yield
-    finally:
-        for callback in idle:
-            callback._finish(trainer)
 
 
 def _roots(trainer: Trainer) -> dict[str, object]:

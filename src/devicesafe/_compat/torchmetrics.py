@@ -32,7 +32,7 @@ else:
 
 __all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
 
-RELEASE = Version(sys.modules["torchmetrics"].__version__).release[:2]
+RELEASE = Version(sys.modules["torchmetrics"].__version__).release[:2] if IS_INSTALLED else ()
 
 Method = Callable[..., Any]
 State = Tensor | list[Tensor]

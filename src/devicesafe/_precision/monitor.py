@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 import time
@@ -13,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from devicesafe import _trees
-from devicesafe._compat import arithmetic, devices
+from devicesafe._compat import arithmetic, devices, dynamo
 from devicesafe._context import RunContext
 from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code
 from devicesafe._precision import constants, lost_updates, non_finite
 from devicesafe._precision.findings import HALVES, Finding, can_be_read
+from devicesafe._precision.losses import Losses
 from devicesafe._precision.mode import PrecisionMode
 from devicesafe._precision.totals import Totals
 from devicesafe._text import brief, dtype_name
@@ -28,7 +28,6 @@ FIRST_STEPS = 2  # of an optimizer
 FIRST_SECONDS = 10.0  # that the batches of those steps may spend, where gradients are accumulated
 SHARE_OF_BUDGET = 0.25  # of `audit_budget`, for later steps
 LEAST_SECONDS = 0.1  # that a later step is reckoned to cost, so that short runs have none
-LOSSES_KEPT = 1024
 SEARCHES = 2  # steps that are watched because a loss was not finite
 
 
@@ -48,8 +47,7 @@ class PrecisionMonitor:
         self._batches: Counter[bool] = Counter()  # by whether they were for training
         self._last_batches: Counter[bool] = Counter()
         self._optimizer_steps = self._searches = 0
-        self._losses: collections.deque[tuple[int, Tensor]] = collections.deque(maxlen=LOSSES_KEPT)
-        self._first_bad_batch: int | None = None
+        self._losses = Losses()
         self._mode: PrecisionMode | None = None  # of the latest batch, if that is watched
         self._watching = contextlib.ExitStack()
         self._is_open = False
@@ -64,7 +62,7 @@ class PrecisionMonitor:
                 self.end()
                 if self._is_on and self._uses_16_bits:
                     with self._checking():
-                        self._read_losses()
+                        self._losses.read()
                         self._say_unseen()
                         self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
 
@@ -112,7 +110,7 @@ class PrecisionMonitor:
             and (batches <= FIRST_STEPS or self._spent < FIRST_SECONDS)
         ):
             return batches <= 256
-        if self._first_bad_batch is not None and self._searches < SEARCHES:
+        if self._losses.first_bad_batch is not None and self._searches < SEARCHES:
             self._searches += 1
             return True
         budget = self._context.config.audit_budget
@@ -141,17 +139,15 @@ class PrecisionMonitor:
 
     def note_loss(self, loss: object) -> None:
         """Take a training batch's loss."""
-        if not (self._uses_16_bits or self._mode is not None) or self._non_finite.has_told:
+        if dynamo.is_compiling() or not self._is_on or self._non_finite.has_told:
             return
-        if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
+        if not (self._uses_16_bits or (self._mode is not None and self._mode.has_met_16_bits)):
             return
-        if self._mode is not None:
+        if isinstance(loss, Tensor) and can_be_read(loss) and loss.numel() == 1:
             with self._checking():
-                self._non_finite.blame([loss], "The loss is not finite.")
-        if self._first_bad_batch is None:
-            self._losses.append((self._batches[True], loss.detach()))
-            if loss.is_cpu:  # reading it waits for nothing
-                self._read_losses()
+                if self._mode is not None:
+                    self._non_finite.blame([loss], "The loss is not finite.")
+                self._losses.add(self._batches[True], loss)
 
     def end(self) -> None:
         if not self._is_open:
@@ -174,22 +170,14 @@ class PrecisionMonitor:
         assert self._mode is not None
         self._uses_16_bits = self._mode.has_met_16_bits
         if not self._uses_16_bits or not self._is_on:
-            self._losses.clear()
             return
         with self._checking():
             self._mode.totals.settle()
             self._non_finite.blame(self._model.parameters(), "It has reached the weights, so training is lost.")
-            self._read_losses()
+            self._losses.read()
             if self._searches >= SEARCHES:
                 self._say_unseen()
             self._lost_updates.judge()
-
-    def _read_losses(self) -> None:
-        losses = list(self._losses)
-        self._losses.clear()
-        bad = (number for number, loss in losses if not math.isfinite(loss))
-        if self._first_bad_batch is None:
-            self._first_bad_batch = next(bad, None)
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer_steps += 1
@@ -209,16 +197,16 @@ class PrecisionMonitor:
             context.emit(finding.code, finding.subject, self._device, finding.message, finding.op)
 
     def _say_unseen(self) -> None:
-        if self._first_bad_batch is None or self._non_finite.has_told:
+        if self._losses.first_bad_batch is None or self._non_finite.has_told:
             return
         self._non_finite.has_told = True
         weights = ((name, each) for name, each in self._model.named_parameters() if can_be_read(each))
         spoiled = next((name for name, each in weights if non_finite.badness(each) is not None), None)
         state = "The weights are still finite" if spoiled is None else f"Weights such as {spoiled} are no longer finite"
         message = (
-            f"The loss of training batch {self._first_bad_batch:,} was not finite, in a 16-bit step whose ops were not "
-            f"seen. {state}. To have the op at fault named, run again uncompiled with audit_budget=1, which watches "
-            "every step."
+            f"The loss of training batch {self._losses.first_bad_batch:,} was not finite, in a 16-bit step whose ops "
+            f"were not seen. {state}. To have the op at fault named, run again uncompiled with "
+            "DeviceSafe(audit_budget=1), which looks at every step."
         )
         self._say(Finding(Code.LOSS_NOT_FINITE, "model", message))
 
