@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from devicesafe import _patches, _trees
+from devicesafe import _patches
+from devicesafe._compat import distributed, logged
 from devicesafe._compat import lightning as lightning_compat
 from devicesafe._compat.inventory import Feature
 from devicesafe._context import RunContext
-from devicesafe._events import recording
+from devicesafe._events import Code, recording
 from devicesafe._placement import DeviceMover
 from devicesafe._text import brief
-from devicesafe._trainers.batch_rounding import BatchRounding
 from devicesafe._trainers.callback import CallbackBase, other_callbacks
+from devicesafe._trainers.lightning_batches import BATCH_ERRORS, LightningBatches
+from devicesafe._trainers.logged_values import LoggedValues
 from devicesafe._trainers.session import StageSession
 from devicesafe._warnings import warn
 
@@ -30,12 +32,11 @@ if TYPE_CHECKING:
 else:
     _Callback = type("_Callback", lightning_compat.CALLBACKS, {})
 
-# What Lightning raises for a frozen dataclass, float64 on mps, and a cyclic batch.
-_BATCH_ERRORS = (ValueError, TypeError, RecursionError)
 # The hooks outside a step in which modules commonly compute.
 _WATCHED_HOOKS = frozenset(
     {
         *("on_before_batch_transfer", "on_after_batch_transfer", "on_train_batch_end"),
+        *("on_validation_batch_end", "on_test_batch_end"),
         *("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end", "on_predict_epoch_end"),
     }
 )
@@ -65,18 +66,25 @@ class DeviceSafe(CallbackBase, _Callback):
             functools.partial(_roots, trainer, pl_module),
             functools.partial(lightning_compat.allow_logging, pl_module),  # `self.log` takes only submodules
         )
-        rounding, plugin = BatchRounding(), trainer.precision_plugin
+        batches, plugin = LightningBatches(trainer, context), trainer.precision_plugin
+        logs = _logged_values(trainer, context, batches)
+
+        def before_hook(name: str, args: tuple[object, ...]) -> None:
+            batches.before_hook(name, args)
+            if logs is not None and name.endswith("_batch_start"):
+                logs.begin_batch()
+
         endings = contextlib.ExitStack()
         endings.callback(lightning_compat.allow_logging, pl_module, None)
-        endings.callback(rounding.report, context)
         session.hold(
             endings,
+            batches.followed(),
+            contextlib.nullcontext() if logs is None else logs.watched(),
             # No public hook sits between the making of metrics and their cast to 16 bits.
             _patches.method_replaced(plugin, "convert_module", functools.partial(_scan_and_convert, session)),
-            _patches.method_replaced(plugin, "convert_input", functools.partial(_convert_input, rounding)),
             lightning_compat.wrap_batch_move(trainer, _moving_any_batch),
-            lightning_compat.after_exception_hooks(trainer, functools.partial(self._finish, trainer)),
-            lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.steps.watching_hook),
+            lightning_compat.around_callbacks(trainer, before_hook, functools.partial(self._finish, trainer)),
+            lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.watching_hook),
         )
         session.metrics.scan()
 
@@ -88,16 +96,20 @@ class DeviceSafe(CallbackBase, _Callback):
     on_fit_start = on_train_start = on_validation_start = on_test_start = on_predict_start = _scan
 
     def _begin_batch(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, *args: object, **kwargs: object
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session is not None:
-            self._session.steps.begin(batch, trainer.training)
+            self._session.begin_batch(batch, trainer.training, _is_last(trainer, batch_idx, dataloader_idx))
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
 
     def _end_batch(self, *args: object, **kwargs: object) -> None:
         if self._session is not None:
             self._session.end_batch()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._session is not None:
+            self._session.precision.note_loss(loss)
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_train_epoch_end = _end_batch  # a module may skip a batch after it has begun
@@ -139,24 +151,36 @@ def _log(logger: Logger, session: StageSession, step: int) -> None:
 
 def _scan_and_convert(session: StageSession, convert_module: Callable[[object], object], module: object) -> object:
     session.metrics.scan()
-    return convert_module(module)
+    with session.precision.around_cast():
+        return convert_module(module)
 
 
-def _convert_input(rounding: BatchRounding, convert_input: Callable[..., torch.Tensor], batch: object) -> object:
-    converted: object = None
-    with contextlib.suppress(*_BATCH_ERRORS):
-        converted = convert_input(batch)
-    if converted is None:
-        converted = _trees.map_tensors(batch, convert_input)
-    rounding.note(batch, converted)
-    return converted
+def _is_last(trainer: Trainer, index: int, loader_index: int) -> bool:
+    """Return whether a batch ends its epoch, or the whole run."""
+    if trainer.training:
+        ends_run = trainer.global_step + 1 == trainer.max_steps and (index + 1) % trainer.accumulate_grad_batches == 0
+        return trainer.is_last_batch or index + 1 == trainer.num_training_batches or ends_run
+    if trainer.sanity_checking or trainer.predicting:
+        return False
+    counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+    return loader_index < len(counts) and index + 1 == counts[loader_index]
+
+
+def _logged_values(trainer: Trainer, context: RunContext, batches: LightningBatches) -> LoggedValues | None:
+    if trainer.world_size == 1 or not distributed.is_distributed():
+        return None
+    if not logged.is_as_expected(trainer):
+        message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
+        context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", message)
+        return None
+    return LoggedValues(trainer, context, lambda: batches.padding)
 
 
 def _moving_any_batch(move_data_to_device: Callable[..., object]) -> Callable[..., object]:
     def move(batch: object, device: torch.device | str) -> object:
         try:
             return move_data_to_device(batch, device)
-        except _BATCH_ERRORS:
+        except BATCH_ERRORS:
             if not recording.is_in_a_run():  # it is another thread's trainer, which has no callback
                 raise
         mover = DeviceMover(torch.device(device))

@@ -6,14 +6,16 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
+from devicesafe._compat import metric_libraries
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.inventory import Feature
 from devicesafe._compat.torchmetrics import Metric
 from devicesafe._context import RunContext
-from devicesafe._metrics import discovery, wrapping
+from devicesafe._metrics import discovery, groups, guests, wrapping
 from devicesafe._metrics.discovery import FoundMetric
+from devicesafe._metrics.functional import RunFunctions
 from devicesafe._metrics.runtime import MetricRuntime, runtime_of
 
 MAX_FAILED_SEARCHES = 64  # for the paths of metrics that are made during a run; one may be made at every step
@@ -24,27 +26,39 @@ Roots = Callable[[], Mapping[str, object]]
 class StageMetrics:
     """`on_unusual(paths)` is called when some metric is no submodule. `paths` is by id, and stays current."""
 
-    def __init__(self, context: RunContext, roots: Roots, on_unusual: Callable[[dict[int, str]], None]) -> None:
+    def __init__(
+        self, context: RunContext, roots: Roots, on_unusual: Callable[[dict[int, str]], None], is_training: bool
+    ) -> None:
         self._context, self._roots, self._on_unusual = context, roots, on_unusual
-        self._is_on = context.supports(Feature.METRICS)
-        context.supports(Feature.METRIC_RULES)
+        self._is_on = tm_compat.IS_INSTALLED and context.supports(Feature.METRICS)
+        if self._is_on:
+            context.supports(Feature.METRIC_RULES)
+        self.is_training = is_training  # whether the latest batch was one to train on
+        self._functions = RunFunctions(context, lambda: self.is_training)
         self._thread = threading.get_ident()
         self._found: dict[int, FoundMetric] = {}
         self._created: weakref.WeakValueDictionary[int, Metric] = weakref.WeakValueDictionary()
+        self._guests: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._paths: dict[int, str] = {}
         self._failed_searches = 0
 
     @contextlib.contextmanager
     def wrapping_new_ones(self) -> Iterator[None]:
         try:
-            with tm_compat.on_metric_created(self._on_created) if self._is_on else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                if self._is_on:
+                    stack.enter_context(tm_compat.on_metric_created(self._on_created))
+                    stack.enter_context(self._functions.protected())
+                    stack.enter_context(tm_compat.around_group_test(groups.may_share_states))
+                for base in metric_libraries.base_classes():
+                    stack.enter_context(metric_libraries.on_metric_created(base, self._on_guest_created))
                 yield
         finally:
             self._failed_searches = MAX_FAILED_SEARCHES
 
     def scan(self) -> None:
         """Wrap every metric that can be reached now."""
-        if not self._is_on:
+        if not self._is_on and (tm_compat.IS_INSTALLED or not metric_libraries.base_classes()):
             return
         self._found.clear()
         self._paths.clear()
@@ -70,6 +84,11 @@ class StageMetrics:
         if is_first:
             self._on_unusual(self._paths)
 
+    def _on_guest_created(self, guest: object) -> None:
+        if threading.get_ident() == self._thread and guests.is_guest(guest):
+            guests.protect(guest, type(guest).__name__, self._context)
+            self._guests[id(guest)] = guest
+
     def search_for(self, metric: Metric) -> None:
         """Wrap the metrics that have come within reach, without looking again at those that were."""
         if self._failed_searches >= MAX_FAILED_SEARCHES:
@@ -87,6 +106,14 @@ class StageMetrics:
         known = {key: found.metric for key, found in self._found.items()} | dict(self._created)
         pairs = ((each, runtime_of(each)) for each in known.values() if isinstance(each, Metric))
         return [(metric, runtime) for metric, runtime in pairs if runtime is not None]
+
+    def count_used(self, subjects: Container[str]) -> int:
+        """Count the metrics that were called, or that are among the `subjects` of events."""
+        runtimes = [runtime for _, runtime in self.wrapped()]
+        known = [*(found.metric for found in self._found.values()), *self._guests.values()]
+        runtimes += filter(None, map(guests.runtime_of_guest, known))
+        paths = {each.options.path for each in runtimes if each.calls.was_used or each.options.path in subjects}
+        return len(paths | self._functions.used())
 
 
 def _on_first_call(stage: weakref.ref[StageMetrics], metric: Metric) -> None:
