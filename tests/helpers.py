@@ -77,9 +77,10 @@ def logged(module, data, *callbacks, stage="validate", **options):
 
 
 def python(*args, env=None, check=True):
-    done = subprocess.run(
-        [sys.executable, *map(str, args)], capture_output=True, text=True, env={**os.environ, **(env or {})}
-    )
+    env = {**os.environ, **(env or {})}
+    if "PYTHONPATH" in os.environ and env["PYTHONPATH"] != os.environ["PYTHONPATH"]:  # it may lead to the package
+        env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
+    done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, env=env)
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 

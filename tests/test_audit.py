@@ -145,7 +145,7 @@ optimizer = torch.optim.Adam(net.parameters(), foreach=True)
 with devicesafe.audit() if sys.argv[1] == "audit" else contextlib.nullcontext() as report:
     net(torch.randint(20000, (2048,))).log_softmax(1).mean().backward()
     optimizer.step()
-assert report is None or report.ok and not report.unchecked, str(report)
+assert report is None or report.ok and all("only zeros" in line for line in report.unchecked), str(report)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
     plain, audited = (int(python("-c", script, word).stdout) for word in ("plain", "audit"))

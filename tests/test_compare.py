@@ -131,6 +131,7 @@ def test_a_real_inductor_build_is_expected():
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, after a graph break
 def test_a_real_miscompilation_is_caught_and_its_module_named():
     needs_fault("cpu-inductor-attention-permuted-key")
     model = nn.Sequential(nn.LayerNorm(32), Block(), nn.Linear(32, 4))

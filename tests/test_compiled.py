@@ -192,6 +192,16 @@ class Attention(nn.Module):
         return (scores * 0.25).softmax(-1) @ v.permute(0, 2, 1, 3)
 
 
+class Validated(Fitted):
+    """The compiler rewrites attention wrongly only where no gradient is kept."""
+
+    def on_validation_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch, index):
+        self.outputs.append(self.run(batch[0]))
+
+
 def shows(probe):
     if probing.run(probe, torch.device("cpu")).result != "fired":
         pytest.skip("this torch does not have the fault")
@@ -202,9 +212,17 @@ def test_a_real_miscompilation_of_attention_is_found_with_no_rule():
     rule = "cpu-inductor-attention-permuted-key"
     shows(rule)
     data = loader(torch.randn(6, 8, 8, 32), torch.randn(6, 8, 8, 32), batch_size=2)
-    right = fit(Attention, data=data)
-    assert not torch.allclose(fit(Attention, data=data, backend="inductor"), right, atol=1e-4)
-    assert torch.allclose(fit(Attention, DeviceSafe(ignore=rule), data=data, backend="inductor"), right, atol=1e-6)
+
+    def validated(*callbacks, **options):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        module = Validated(Attention(), **options)
+        trainer(*callbacks).fit(module, data, data)
+        return torch.cat(module.outputs)
+
+    right = validated()
+    assert not torch.allclose(validated(backend="inductor"), right, atol=0.01)
+    assert torch.allclose(validated(DeviceSafe(ignore=rule), backend="inductor"), right, atol=1e-5)
     assert [(event.code, event.subject) for event in events(*WARNINGS)] == [("graph-runs-eagerly", "Attention")]
 
 

@@ -39,8 +39,8 @@ def judge_draw(call: Call, outputs: list[object]) -> Verdict:
         case "permutation" if result.dtype == torch.int64:
             is_whole = torch.equal(result.sort().values, torch.arange(result.numel()))
             return Verdict("ok") if is_whole else wrong("its result is no permutation")
-        case "integers" if draw.min() < (call["low"] or 0) or draw.max() > call["high"] * (1 + eps):
-            return wrong("it drew values outside its range")
+        case "integers" if isinstance(call["high"], int):
+            return _integers(draw, call["low"] or 0, call["high"], eps)
     return _UNKNOWN
 
 
@@ -72,6 +72,18 @@ def _uniform(draw: Tensor, low: float, high: float, eps: float) -> Verdict:
     if high - low <= 30 * slack:  # the dtype has few values in that range
         return _UNKNOWN
     return _moments((draw - (low + high) / 2) / ((high - low) / 12**0.5), 0.8, slack / (high - low))
+
+
+def _integers(draw: Tensor, low: int, high: int, eps: float) -> Verdict:
+    slack, count = eps * max(abs(low), abs(high)), high - low
+    if not (draw.min() >= low - slack and draw.max() <= high - 1 + slack):
+        return wrong(f"it drew values outside [{low}, {high})")
+    if count == 1:
+        return Verdict("ok")
+    # The dtype skips some of those integers, or torch's remainder of 32 random bits favours the low ones.
+    if slack >= 1 or count > 1 << 24:
+        return _UNKNOWN
+    return _moments((draw - (low + high - 1) / 2) / math.sqrt((count**2 - 1) / 12), 0.8, 0.0)
 
 
 def _normal(draw: Tensor, mean: Tensor | float, std: Tensor | float, eps: float) -> Verdict:
