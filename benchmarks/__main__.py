@@ -17,6 +17,13 @@ PARTS = {
     "steps": "training",
     "small_steps": "training",
     "long_run": "training",
+    "two_ranks": "training",
+    "many_ranks": "ranks",
+    "audited_step": "sizes",
+    "host_work": "sizes",
+    "coverage": "sizes",
+    "planted": "sizes",
+    "operators": "operators",
 }
 
 

@@ -19,7 +19,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from benchmarks.timing import Row, answer, child, show
 from devicesafe import events, testing
 from devicesafe.lightning import DeviceSafe
-from tests.helpers import trainer
+from tests.helpers import free_port, trainer
 
 WARM_UP = 12  # steps
 MINUTES = 5
@@ -65,7 +65,8 @@ def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool], a
             yield module.batch
             step += 1
 
-    trainer(*callbacks, accelerator=accelerator).fit(module, batches())
+    ranks = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False} if "RANK" in os.environ else {}
+    trainer(*callbacks, accelerator=accelerator, **ranks).fit(module, batches())
 
 
 def _callbacks(kind: str, folder: str) -> list[Any]:
@@ -125,10 +126,29 @@ def long_run() -> Iterator[Row]:
     yield Row(f"{MINUTES} minutes of GPT with audits", stock / ours, 1.03, detail)
 
 
+def two_ranks() -> Iterator[Row]:
+    """Two runs of two gloo ranks each. Ranks with the same number share a core."""
+    with tempfile.TemporaryDirectory() as folder:
+        runs = []
+        for kind in ("audits", "stock"):
+            group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            group |= {"DEVICESAFE_CACHE_DIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+            arguments = (__name__, "GPT", kind, 60 * MINUTES, 0, folder)
+            runs += [child(*arguments, LOCAL_RANK=rank, RANK=rank, **group) for rank in "01"]
+        for run in runs:
+            run.stdout.readline()
+        for run in runs:
+            print(file=run.stdin, flush=True)
+        (ours, _, checks), _, (stock, _, _), _ = map(answer, runs)
+    detail = f"{ours:.0f} steps against {stock:.0f}; {checks:.0f} audited"
+    yield Row(f"{MINUTES} minutes of it on two gloo ranks", stock / ours, 1.03, detail)
+
+
 def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> None:
     """Train for that long, from the word to start. Prints the steps, a step's processor time, and the audits."""
     with contextlib.suppress(AttributeError):  # Linux only
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        cores = sorted(os.sched_getaffinity(0), reverse=True)
+        os.sched_setaffinity(0, [cores[int(os.environ.get("RANK", 0)) % len(cores)]])
     if model == "MLP":
         testing.simulate_mps()
     module, callbacks = Learner(model), _callbacks(kind, folder)
@@ -147,7 +167,10 @@ def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> 
             marks.append((time.perf_counter() - started, time.process_time() - copies.seconds))
         if callbacks and callbacks[0]._session:
             audits = callbacks[0]._session.steps.audited_steps
-        return not marks or marks[-1][0] < seconds
+        has_time = torch.tensor(not marks or marks[-1][0] < seconds)
+        if torch.distributed.is_initialized():  # all ranks must stop at one step
+            torch.distributed.broadcast(has_time, 0)
+        return bool(has_time)
 
     started = 0.0 if warm_up else start()
     fit(module, callbacks, goes_on, "mps" if model == "MLP" else "cpu")

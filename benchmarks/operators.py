@@ -1,0 +1,162 @@
+"""Faults planted in PyTorch's own operator samples on simulated mps: how many pass an audit in silence.
+
+Each result of each op that a sample runs, forward or backward, is spoiled in three ways. A fault counts if it changes
+the sample's outputs or gradients. It is silent if the report blames nothing, and does not list the op as unchecked.
+"""
+
+import contextlib
+import functools
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import devicesafe
+from benchmarks.timing import Row, answer, child
+from devicesafe import testing
+from devicesafe._compat import samples
+from devicesafe._ops import spec_of
+from devicesafe._repair import found
+
+TARGETS = {"float32": 0.5, "bfloat16": 1.5}
+SCALES = {"float32": 1.01, "bfloat16": 1.1}
+Spoil = Callable[[Tensor], Tensor | None]
+
+
+def scaled(factor: float, values: Tensor) -> Tensor | None:
+    return values * factor if values.is_floating_point() else None
+
+
+def one_wrong_element(values: Tensor) -> Tensor | None:
+    flat, at = values.flatten().clone(), values.numel() // 3
+    if values.is_floating_point():
+        flat[at] += flat.float().nan_to_num(0, 0, 0).square().mean().sqrt()
+    elif (others := flat[flat != flat[at]]).numel():  # a valid value, since it may be used as an index
+        flat[at] = others[0]
+    return flat.view(values.shape)
+
+
+def zeros(values: Tensor) -> Tensor | None:
+    return torch.zeros_like(values) if values.is_floating_point() else None
+
+
+def kernel_with(spoil: Spoil, position: int) -> Callable[..., Any]:
+    def kernel(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs)
+        for tensor in _tensors(result)[position : position + 1]:
+            if tensor.numel() and (wrong := spoil(tensor.detach().cpu())) is not None:
+                tensor.data.copy_(wrong)
+        return result
+
+    return kernel
+
+
+class Results(TorchDispatchMode):
+    """Notes each op that computes something on the device, with the number of its results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: dict[Any, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_computed = not op.is_view and torch.Tag.inplace_view not in op.tags and not spec_of(op).computes_nothing
+        if is_computed and all(tensor.is_mps for tensor in _tensors((args, result))):
+            self.counts[op] = min(len(_tensors(result)), 4)
+        return result
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, Tensor)]
+
+
+def run(sample: samples.Sample, block: contextlib.AbstractContextManager[Any]) -> tuple[list[Tensor], Any]:
+    """Run the sample inside the block. Return its outputs and gradients, and what the block gave."""
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("mps").requires_grad_(tensor.requires_grad)
+
+    args, kwargs = tree_map_only(Tensor, place, (sample.args, sample.kwargs))
+    inputs, chance = [each for each in _tensors((args, kwargs)) if each.requires_grad], torch.Generator().manual_seed(0)
+    with block as given:
+        results = _tensors(sample.function(*args, **kwargs))
+        if inputs and (roots := [each for each in results if each.requires_grad]):
+            gradients = [torch.randn(each.shape, generator=chance).to("mps", each.dtype) for each in roots]
+            results += _tensors(torch.autograd.grad(roots, inputs, gradients, allow_unused=True))
+    return [each.detach().cpu() for each in results], given
+
+
+@contextlib.contextmanager
+def audited_with(op: Any, kernel: Callable[..., Any]) -> Iterator[devicesafe.Report]:
+    found.forget()
+    with testing.inject(op, kernel), devicesafe.audit() as report:
+        yield report
+
+
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in pairs)
+
+
+def _largest_sample(entry: Any, dtype: torch.dtype) -> samples.Sample:
+    def size(sample: samples.Sample) -> int:
+        elements = sum(tensor.numel() for tensor in _tensors(sample.args))
+        return elements if elements < 20_000 else 0
+
+    torch.manual_seed(0)
+    return max(samples.samples_of(entry, dtype), key=size)
+
+
+def _outcomes(dtype: str, pattern: str = "") -> Counter[str]:
+    counts: Counter[str] = Counter()
+    spoils = {"scale": functools.partial(scaled, SCALES[dtype]), "one element": one_wrong_element, "zeros": zeros}
+    seen: set[Any] = set()
+    for name, entry in samples.operators().items():
+        if not (re.search(pattern, name) and samples.supports(entry, getattr(torch, dtype))):
+            continue
+        try:
+            sample = _largest_sample(entry, getattr(torch, dtype))
+            right, results = run(sample, Results())
+            if not _same(right, run(sample, contextlib.nullcontext())[0]):
+                continue  # it draws random numbers
+        except Exception:
+            continue  # the device lacks it
+        new = [(op, position) for op, count in results.counts.items() if op not in seen for position in range(count)]
+        seen |= set(results.counts)
+        for op, position in new:
+            for kind, spoil in spoils.items():
+                try:
+                    values, report = run(sample, audited_with(op, kernel_with(spoil, position)))
+                except Exception:
+                    continue  # a fault that raises is not silent
+                if _same(values, right):
+                    continue
+                is_listed = any(op._schema.name in line for line in report.unchecked)
+                outcome = "named" if report.faults + report.unconfirmed else "listed" if is_listed else "silent"
+                counts[outcome] += 1
+                if outcome == "silent":
+                    print(f"  {dtype} {name}: {kind} in result {position} of {op}", file=sys.stderr)
+    return counts
+
+
+def operators() -> Iterator[Row]:
+    for dtype, target in TARGETS.items():
+        named, listed, silent = answer(child(__name__, dtype))
+        total = named + listed + silent
+        detail = f"{silent:.0f} of {total:.0f}; {named:.0f} named, {listed:.0f} listed as unchecked"
+        yield Row(f"% of planted {dtype} faults that are silent", 100 * silent / total, target, detail)
+
+
+if __name__ == "__main__":
+    from benchmarks.__main__ import quieten
+
+    quieten()
+    testing.simulate_mps()
+    counted = _outcomes(*sys.argv[1:])
+    print(counted["named"], counted["listed"], counted["silent"])
