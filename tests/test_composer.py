@@ -24,7 +24,8 @@ def test_the_mean_of_600_values_after_a_cast(capsys):
     assert evaluated(constant(), DeviceSafe(), DeviceSafe(), batches=data(600, 1), loggers=logger) == 2.5
     assert "eval_metrics.eval.value" in {event.subject for event in events("upcast")}
     assert logger.most_recent_values["devicesafe/upcast"] >= 1
-    assert capsys.readouterr().err.count("devicesafe summary of eval: 1 metric protected") == 1
+    printed = capsys.readouterr().err
+    assert printed.count("devicesafe summary of eval") == printed.count("1 metric protected") == 1
 
 
 def test_every_evaluator_is_covered_however_it_is_given():

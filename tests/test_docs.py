@@ -1,9 +1,11 @@
 import doctest
 import importlib
 import re
+import runpy
 
 import pytest
 
+from devicesafe._events import Code
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.once
@@ -13,6 +15,7 @@ BLOCKS = {
     for page in PAGES[1:]
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S))
 }
+SOURCES = [path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py")]
 MODULES = (
     "_config _events.recording _placement lightning testing._assertion _api.audit _api.compare _api.guard _api.wrap"
 )
@@ -36,3 +39,14 @@ def test_the_docstrings_examples(name):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("code", Code, ids=lambda code: code.text)
+def test_every_code_is_in_use_and_has_its_entry(code):
+    assert f"\n### {code.text}\n" in (ROOT / "docs/event-codes.md").read_text(encoding="utf-8")
+    assert any(re.search(rf"Code\.{code.name}\b", source) for source in SOURCES)
+
+
+def test_the_pages_made_from_the_source_are_up_to_date():
+    for path, write in runpy.run_path(str(ROOT / "scripts/manual_pages.py"))["PAGES"].items():
+        assert path.read_text(encoding="utf-8") == write(), "Run: python scripts/manual_pages.py"

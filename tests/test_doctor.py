@@ -11,7 +11,7 @@ from devicesafe._catalog.host import Host
 from devicesafe._reports import text
 from devicesafe.cli import main
 from tests.faults import is_real, needs_fault
-from tests.helpers import python, rule_file
+from tests.helpers import ROOT, python, rule_file
 
 pytestmark = pytest.mark.once
 ANY_DEVICE = {
@@ -37,6 +37,20 @@ def test_the_faults_of_old_macs(capsys):
     assert "mps-bmm-large-k" in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "m2")
     assert "mps-bmm-large-k" not in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "M4 Pro")
     assert not faults(capsys, "--device", "cuda", "--torch", "2.7.0")
+
+
+def test_a_chip_names_its_device_and_rules_out_other_processors(capsys):
+    assert faults(capsys, "--chip", "M2") == faults(capsys, "--chip", "M2", "--device", "mps")
+    assert "cpu-bf16-conv-onednn" in faults(capsys, "--device", "cpu", "--torch", "2.13.0")
+    assert "cpu-bf16-conv-onednn" not in faults(capsys, "--device", "cpu", "--torch", "2.13.0", "--chip", "M2")
+
+
+@pytest.mark.parametrize(("remedy", "status", "label"), [("cpu", 0, "OK"), ("warn", 1, "FAULT FOUND")])
+def test_a_gate_on_the_faults_that_cannot_be_repaired(tmp_path, capsys, remedy, status, label):
+    rules = rule_file(tmp_path, f'device = "cuda"\nops = ["sum"]\nremedy = "{remedy}"')
+    words = ["doctor", "--device", "cuda", "--torch", "2.7.0", "--catalog", str(rules)]
+    assert main(words) == 1 and "\nOK. " not in capsys.readouterr().out
+    assert main([*words, "--fail-on", "unrepairable"]) == status and f"\n{label}. " in capsys.readouterr().out
 
 
 def test_the_real_faults_of_this_cpu(tmp_path):
@@ -77,7 +91,7 @@ def test_colour_in_a_terminal_only_and_users_text_stays_text(tmp_path, monkeypat
     report = doctor.ask(Host("mps", "2.2.2"), config)
     assert "\x1b" not in str(report) and r"\x1b[2Jboo" in str(report)
     styled = text.render(report, Terminal())
-    assert "\x1b[1;31mKnown to be wrong here" in styled and "\x1b[2J" not in styled
+    assert "\x1b[1;33mWrong here, and devicesafe repairs it" in styled and "\x1b[2J" not in styled
     assert max(map(len, re.sub(r"\x1b\[[\d;]+m", "", styled).splitlines())) <= 80
 
 
@@ -89,11 +103,24 @@ def test_explain(capsys):
     assert json.loads(capsys.readouterr().out)["ops"] == ["aten::constant_pad_nd"]
 
 
+@pytest.mark.parametrize("typed", ["updates-lost", "[updates-lost]", "UPDATES_LOST"])
+def test_explain_prints_a_codes_entry_of_the_manual(capsys, typed):
+    assert main(["explain", typed]) == 0
+    entry = (ROOT / "docs/event-codes.md").read_text().partition("### updates-lost")[2].partition("###")[0]
+    assert entry.partition("To do: ")[2].strip() in capsys.readouterr().out
+
+
+def test_explain_searches_for_a_word(capsys):
+    assert main(["explain", "cumsum"]) == 0 and "mps-cumsum-bool" in capsys.readouterr().out
+    assert main(["explain", "Overflow", "metric", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["code"] == "metric-overflow"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["explain", "mps-lstm-bakward"], "Did you mean: mps-lstm-backward"),
-        (["explain", "cumsum"], "mps-cumsum-bool"),
+        (["explain", "zzzz"], "No event's code or catalogue entry matches"),
         (["doctor", "--device", "gpu"], "--device 'gpu' is not valid.*mps, cuda"),
         (["doctor", "--torch", "latest"], "--torch: 'latest' is not a version"),
         (["doctor", "--torch", "2.2", "--catalog", "none.toml"], "none.toml: cannot be read"),

@@ -215,10 +215,11 @@ def test_the_summary_the_loggers_and_the_file(tmp_path, capsys):
         **BF16,
     )
     printed = capsys.readouterr().err
-    assert printed.count("devicesafe summary of validate: 3 metrics protected, 3 events.") == 1
-    assert "upcast    fitted, validated, tested" in printed
+    assert printed.count("devicesafe summary of validate") == printed.count("3 metrics protected, 3 events") == 1
+    assert [event.subject for event in events("upcast")] == ["fitted", "validated", "tested"]
     assert "devicesafe/upcast" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
-    lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    start, *lines, end = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    assert (start["kind"], end["kind"], end["metrics"]) == ("start", "stage", ["fitted", "tested", "validated"])
     assert [(line["subject"], line["count"]) for line in lines] == [(e.subject, e.count) for e in devicesafe.events()]
 
 

@@ -33,8 +33,8 @@ def test_the_file_has_one_line_an_event_with_its_final_count(tmp_path):
     log_file.flush_all()
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [(line["format"], line["kind"], line["subject"], line["count"]) for line in lines] == [
-        (1, "upcast", "a", 12),
-        (1, "upcast", "b", 12),
+        (2, "upcast", "a", 12),
+        (2, "upcast", "b", 12),
     ]
 
 

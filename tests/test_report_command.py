@@ -5,6 +5,8 @@ import pytest
 
 from devicesafe._events import Event
 from devicesafe._events.log_file import LogFile
+from devicesafe._reports.coverage import Counts, Coverage
+from devicesafe._reports.stages import StageRecord
 from devicesafe.cli import main
 
 pytestmark = pytest.mark.once
@@ -56,7 +58,7 @@ def test_a_clean_log_however_it_was_saved(tmp_path, events, encoding):
         (None, "no such log file"),
         ("epoch,loss\n", "line 1 is not JSON"),
         ('{"loss": 1}\n', "line 1 is no devicesafe event"),
-        ('{"format": 2, "kind": "move", "subject": "", "message": ""}', "format 2.*Upgrade"),
+        ('{"format": 3, "kind": "move", "subject": "", "message": ""}', "format 3.*Upgrade"),
         ('{"kind": [], "subject": "", "message": ""}', "a kind from: fault"),
     ],
 )
@@ -70,3 +72,55 @@ def test_the_log_is_not_overwritten_by_its_page(tmp_path):
     before = write(tmp_path / "log.jsonl", 0, UPCAST).read_text()
     assert main(["report", "log.jsonl", "--html", "log.jsonl"]) == 2
     assert (tmp_path / "log.jsonl").read_text() == before
+
+
+def stage(rank=0, world_size=1, checked=9, **changes):
+    counts = Counts(calls=20, calls_covered=2 * checked, distinct=10, distinct_checked=checked)
+    record = StageRecord("fit", "mps", rank, world_size, 1.0, steps=3, coverage=Coverage({"forward": counts}))
+    file = LogFile("log.jsonl", rank)
+    file.add_record("stage", "fit", "mps", record.to_dict() | changes)
+
+
+@pytest.mark.parametrize(("least", "status"), [("0.9", 0), ("90%", 0), ("0.91", 1)])
+def test_min_coverage_is_met_by_the_worst_rank(least, status):
+    stage(0, 2, checked=10), stage(1, 2, checked=9)
+    assert main(["report", "log.jsonl", "--min-coverage", least]) == status
+
+
+def test_a_rank_whose_log_is_missing_fails_the_gate(capsys):
+    stage(0, 2, checked=10)
+    assert main(["report", "log.jsonl", "--min-coverage", "0.5"]) == 1
+    assert "Only 1 of 2 ranks" in capsys.readouterr().out
+
+
+def test_work_that_coverage_does_not_count_fails_the_gate(capsys):
+    stage(checked=10, caveats=["Audits broke."])
+    assert main(["report", "log.jsonl"]) == 0 and "PARTLY CHECKED" in capsys.readouterr().out
+    assert main(["report", "log.jsonl", "--min-coverage", "0.5"]) == 1
+
+
+def test_a_log_of_format_1_opens_and_claims_no_coverage(tmp_path, capsys):
+    (tmp_path / "log.jsonl").write_text('{"format": 1, "kind": "move", "subject": "a", "message": "Moved."}\n')
+    assert main(["report", "log.jsonl"]) == 0 and "NO OPS CHECKED" in capsys.readouterr().out
+    assert main(["report", "log.jsonl", "--min-coverage", "0"]) == 1 and "no coverage" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("changes", [{"coverage": {}}, {"coverage": 1}, {"steps": "3"}, {"stage": None}])
+def test_a_bad_record_names_its_line_and_key(capsys, changes):
+    stage(**changes)
+    assert main(["report", "log.jsonl"]) == 2
+    assert re.search(f"line 1 is no record.*{next(iter(changes))}", capsys.readouterr().err)
+
+
+def test_a_records_text_stays_text(tmp_path, capsys):
+    name = "<b>x</b>\x1b[2J"
+    stage(stage=name, device=name, metrics=[name], caveats=[name], unchecked=[name], options={name: name}, error=name)
+    main(["report", "log.jsonl", "--html", "page.html"])
+    assert "\x1b" not in capsys.readouterr().out and "<b>x" not in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize("share", ["90", "-1", "nan", "most"])
+def test_a_bad_share(capsys, share):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "log.jsonl", f"--min-coverage={share}"])
+    assert "not a share from 0 to 1" in capsys.readouterr().err

@@ -80,7 +80,8 @@ def test_metrics_are_protected_in_the_script_and_in_its_children(tmp_path):
     done = python(
         *RUN, "--log-file", "log.jsonl", script(tmp_path, MEAN, children), env={"PYTHONPATH": str(tmp_path / "site")}
     )
-    assert done.stdout == "2.5 2.5 2.5 kept\n" and "summary of the script: 1 metric protected" in done.stderr
+    assert done.stdout == "2.5 2.5 2.5 kept\n" and "summary of the script" in done.stderr
+    assert "1 metric protected" in done.stderr
     assert json.loads((tmp_path / "log.jsonl").read_text().splitlines()[0])["subject"] == "MeanMetric"
 
 

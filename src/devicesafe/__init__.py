@@ -16,6 +16,7 @@ from devicesafe._errors import DeviceSafeError, DeviceSafeWarning
 from devicesafe._events import Event
 from devicesafe._events.recording import events
 from devicesafe._placement import colocate
+from devicesafe._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from devicesafe._api.audit import audit
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from devicesafe._reports.data import Finding
     from devicesafe._reports.report import Report
 
-__version__ = "0.1.0"
 __all__ = [
     "Config",
     "DeviceSafeError",

@@ -21,7 +21,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def first_few(names: Sequence[str], most: int) -> str:

@@ -45,7 +45,7 @@ class DeviceSafe(CallbackBase, Callback):
             self._run = None
         if self._run is None and event.value in _STARTS and self._should_start(state.callbacks):
             if RunContext(self.config).supports(Feature.COMPOSER):
-                self._run = _TrainerRun(self.config, state)
+                self._run = _TrainerRun(self.config, state, self._finish_session)
             else:
                 warn("devicesafe protects nothing with this release of Composer. See devicesafe.events().")
         if self._run is not None and (handler := getattr(self._run, f"on_{event.value}", None)):
@@ -60,8 +60,8 @@ class DeviceSafe(CallbackBase, Callback):
 class _TrainerRun:
     """One trainer's life. Each `on_<event>` method is called at that Composer event."""
 
-    def __init__(self, config: Config, state: State) -> None:
-        self._config = config
+    def __init__(self, config: Config, state: State, finish_session: Callable[[StageSession], None]) -> None:
+        self._config, self._finish_session = config, finish_session
         self._session: StageSession | None = None
         self._evaluation = contextlib.ExitStack()
         self._batch = contextlib.ExitStack()
@@ -74,7 +74,7 @@ class _TrainerRun:
         self._evaluation.close()
         session, self._session = self._session, None
         if session is not None:
-            session.finish()
+            self._finish_session(session)
 
     def on_init(self, state: State, logger: Logger) -> None:
         # Composer copies the model's metrics after this event, and the copies stay wrapped.

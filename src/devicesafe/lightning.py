@@ -124,7 +124,7 @@ class DeviceSafe(CallbackBase, _Callback):
         session, self._session = self._session, None
         if session is None:
             return
-        session.finish()
+        self._finish_session(session)
         for metric, runtime in session.metrics.wrapped():
             runtime.undo_auto_move(metric)  # Lightning has just moved the others back
         if trainer.is_global_zero and session.counts():
@@ -138,6 +138,9 @@ def _roots(trainer: Trainer, pl_module: LightningModule) -> dict[str, object]:
 
 def _log(logger: Logger, session: StageSession, step: int) -> None:
     try:
+        if lightning_compat.is_csv_logger(logger):
+            lightning_compat.add_to_last_row(logger, session.counts())
+            return
         logger.log_metrics(session.counts(), step=step)
         experiment = getattr(logger, "experiment", None)
         if add_text := getattr(type(experiment), "add_text", None):

@@ -143,7 +143,7 @@ class DeviceSafe(CallbackBase, TrainerCallback):
         session, self._session = self._session, None
         if session is None:
             return
-        session.finish()
+        self._finish_session(session)
         for logger in hf_compat.loggers(trainer) if trainer is not None and session.counts() else ():
             try:
                 hf_compat.log(trainer, logger, session.counts())

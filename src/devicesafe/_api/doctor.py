@@ -152,6 +152,13 @@ def _assumptions(rule: Rule, host: Host) -> str:
     return f"Only with {', and '.join(unknown)}." if unknown else ""
 
 
+def _is_repairable(rule: Rule) -> bool:
+    """Return whether a run with a callback is safe from the fault. A graph that gives wrong values runs eagerly."""
+    if rule.phases == ("compile",) and rule.symptom.startswith("wrong"):
+        return True
+    return rule.can_repair or (rule.remedy == "wrap" and not rule.is_for_models)
+
+
 def _finding(rule: Rule, evidence: Evidence, detail: str) -> Finding:
     # The limits of torchmetrics' own arithmetic are the same on every machine, and `wrap` deals with them.
     is_a_limit = rule.by_design or (rule.device == "any" and rule.remedy == "wrap")
@@ -165,6 +172,7 @@ def _finding(rule: Rule, evidence: Evidence, detail: str) -> Finding:
         rule=rule.id,
         cause=rule.summary,
         evidence=evidence,
+        is_repairable=None if is_expected else _is_repairable(rule) and evidence not in ("crashed", "hung"),
         remedy=rule.describe_remedy(),
         fix=rule.describe_fix(str(torch.__version__) if evidence == "shown" else None),
     )

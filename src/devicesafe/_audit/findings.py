@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +18,7 @@ from devicesafe._audit.ledger import Ledger
 from devicesafe._audit.mode import StepMode
 from devicesafe._audit.response import FailureResponse, blames_the_cpu, remember
 from devicesafe._audit.schedule import describe_waiting
+from devicesafe._audit.stage_record import StageRecorder, StageWork, coverage_of, describe_graphs_left_out
 from devicesafe._audit.timetable import Allowance
 from devicesafe._catalog import host
 from devicesafe._compat import graphs
@@ -28,6 +30,7 @@ from devicesafe._progress import ProgressLine
 from devicesafe._repair import subjects
 from devicesafe._repair.compiled import COMPILED_EARLIER
 from devicesafe._repair.repairer import Repairer
+from devicesafe._reports.coverage import Coverage
 from devicesafe._reports.data import Finding
 from devicesafe._reports.report import Report
 from devicesafe._text import counted
@@ -86,11 +89,14 @@ class BlockAudit:
             )
             if self._repairer is not None:
                 self._repairer.on_recurrence = functools.partial(self._note_recurrence, model)
+            recorder = StageRecorder(self._context, "guard" if repairs else "audit")
             try:
                 with self._checking_graphs(), mode.active():
                     yield
             finally:
                 self._complete_report()
+                if self._report.kind == "audit" and self._context.log_file() is not None:
+                    self._write_record(recorder)
 
     @contextlib.contextmanager
     def _checking_graphs(self) -> Iterator[None]:
@@ -202,21 +208,31 @@ class BlockAudit:
         report.unchecked += [describe_gap(name, why) for name, why in self._graphs.gaps()]
         if self._met_compiled_code and not self._graphs.records:
             report.unchecked.append(COMPILED_EARLIER)
+            report.caveats.append(COMPILED_EARLIER)
+        report.caveats += describe_graphs_left_out(self._graphs.records)
         if checked_graphs := [record for record in self._graphs.records if record.is_checked]:
             report.notes.append(f"Checked {counted(len(checked_graphs), 'compiled graph')} against eager.")
         if report.kind == "audit":
             report.subject = ", ".join([*self._device_labels(), report.subject])
         if (waiting := describe_waiting(self.ledger, self._context.budget)) is not None:
             report.unchecked.append(waiting)
-        report.details["coverage"] = self.ledger.coverage()
-        report.notes.append(_describe(self.ledger.coverage()))
+        coverage = coverage_of(self.ledger.records())
+        report.details["coverage"] = coverage.to_dict()
+        report.notes.append(_describe(coverage))
         in_question = self.device_types_in_question()
-        checked = {kind: self.ledger.coverage({kind})["distinct_checked"] for kind in in_question}
-        if all(checked.values()):
-            report.checked += sum(checked.values())
+        checked = Counter(op.device_type for op in self.ledger.records() if op.is_checked)
+        if all(checked[kind] for kind in in_question):
+            report.checked += sum(checked[kind] for kind in in_question)
         elif self.ledger.device_types():
             blind = ", ".join(sorted(kind for kind in in_question if not checked[kind]))
             report.unchecked.append(f"No op on {blind} could be checked.")
+
+    def _write_record(self, recorder: StageRecorder) -> None:
+        in_question = self.device_types_in_question()
+        ops = [op for op in self.ledger.records() if op.device_type in in_question]
+        events, caveats = self._context.tally.events(), self._report.caveats
+        work = StageWork(ops, self._graphs.records, events, steps=1, audited_steps=1, caveats=caveats)
+        recorder.write_end(torch.device(min(in_question)), work)
 
     def _device_labels(self) -> list[str]:
         if not self.ledger.device_types():
@@ -224,10 +240,11 @@ class BlockAudit:
         return sorted(host.current(torch.device(kind)).label for kind in self.device_types_in_question())
 
 
-def _describe(coverage: dict[str, int]) -> str:
-    share = coverage["calls_covered"] / max(coverage["calls"], 1)
-    in_part = f", {coverage['distinct_in_part']} of them in part" if coverage["distinct_in_part"] else ""
+def _describe(coverage: Coverage) -> str:
+    total = coverage.total
+    in_part = f", {total.distinct_in_part} of them in part" if total.distinct_in_part else ""
+    phases = f" ({coverage.describe_phases()})" if total.distinct else ""
     return (
-        f"Checked {coverage['distinct_checked']} of {coverage['distinct']} distinct ops against float64{in_part}. "
-        f"They stand for {int(share * 100)}% of {coverage['calls']:,} calls."
+        f"Checked {total.distinct_checked} of {total.distinct} distinct ops against float64{in_part}{phases}. "
+        f"They stand for {100 * total.calls_covered // max(total.calls, 1)}% of {total.calls:,} calls."
     )

@@ -167,18 +167,6 @@ class Ledger:
     def device_types(self) -> set[str]:
         return {record.device_type for record in self._records.values()}
 
-    def coverage(self, device_types: set[str] | None = None) -> dict[str, int]:
-        """Count the calls and the distinct ops, on those kinds of device or on all."""
-        records = [each for each in self._records.values() if device_types is None or each.device_type in device_types]
-        checked = [record for record in records if record.is_checked]
-        return {
-            "calls": sum(record.calls for record in records),
-            "calls_covered": sum(record.calls for record in checked),
-            "distinct": len(records),
-            "distinct_checked": len(checked),
-            "distinct_in_part": len([record for record in checked if record.is_in_part]),
-        }
-
 
 def _elements(call: Call) -> int:
     return sum(tensor.numel() for tensor in call.tensors)

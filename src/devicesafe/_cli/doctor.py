@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 from pathlib import Path
 
@@ -16,9 +17,17 @@ from devicesafe._cli import shared
 from devicesafe._compat import devices
 from devicesafe._errors import InputError
 from devicesafe._progress import ProgressLine
+from devicesafe._reports.data import Gate
+from devicesafe._reports.report import Report
 from devicesafe._text import suggest
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "int64", "int32", "uint8", "bool")
+_CHIPS = {
+    "mps": r"\bApple\b|\bM[1-9]\b",
+    "rocm": r"\bMI\d{2,3}|Radeon|Instinct",
+    "xpu": r"\bArc\b|\bA[357][0-9]0\b",
+    "cuda": r"NVIDIA|GeForce|\b[RG]TX|\bG?[VAHB][12]00\b|\b(T4|L4|L40S?|A10G?|A40)\b",
+}
 _FOLDER = "devicesafe-sweep"
 
 
@@ -30,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     other.add_argument("--chip", help="such as M1 or H100")
     parser.add_argument("--slow", action="store_true", help="also run the probes that compile code")
     parser.add_argument("--ignore", action="append", metavar="ID", help="an entry to leave out; may be repeated")
+    parser.add_argument(
+        "--fail-on",
+        choices=("any", "unrepairable"),
+        default="any",
+        help="exit with 1 on any fault (the default), or only on one that devicesafe cannot repair",
+    )
     shared.add_catalog_arguments(parser)
     sweep = parser.add_argument_group("faults that nobody has listed")
     sweep.add_argument("--sweep", action="store_true", help="audit PyTorch's own operator samples on this device")
@@ -44,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = (args.device or ("mps" if args.macos else devices.available_types()[-1])).strip().lower()
+    device = (args.device or _implied_device(args) or devices.available_types()[-1]).strip().lower()
     kind, known = device.partition(":")[0], loader.device_names()
     if kind not in known:
         raise InputError(f"--device {device!r} is not valid.{suggest(kind, known)} Choose from: {', '.join(known)}.")
@@ -54,10 +69,26 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--ops, --dtype, --samples and --out are for --sweep.")
     if args.torch or args.macos or args.chip or kind == "rocm":
         host = Host(kind, args.torch or str(torch.__version__), macos=args.macos, chip=args.chip)
-        return shared.show(doctor.ask(host, shared.config(args)), args)
+        if _device_of_chip(args.chip) == "mps":
+            host = dataclasses.replace(host, arch="arm64", cpu_features=())
+        return _show(doctor.ask(host, shared.config(args)), args)
     with ProgressLine("probing") as progress:
         report = doctor.doctor(device, config=shared.config(args), slow=args.slow, progress=progress)
+    return _show(report, args)
+
+
+def _show(report: Report, args: argparse.Namespace) -> int:
+    if args.fail_on == "unrepairable":
+        report.gate = Gate(passed=report.checked > 0 and all(finding.is_repairable for finding in report.faults))
     return shared.show(report, args)
+
+
+def _implied_device(args: argparse.Namespace) -> str | None:
+    return "mps" if args.macos else _device_of_chip(args.chip)
+
+
+def _device_of_chip(chip: str | None) -> str | None:
+    return next((device for device, names in _CHIPS.items() if chip and re.search(names, chip, re.IGNORECASE)), None)
 
 
 def _sweep(device: str, args: argparse.Namespace) -> int:
@@ -71,7 +102,7 @@ def _sweep(device: str, args: argparse.Namespace) -> int:
         most_samples=args.samples or doctor.SWEPT_SAMPLES,
         config=shared.config(args),
     )
-    return shared.show(report, args)
+    return _show(report, args)
 
 
 def _pattern(text: str) -> str:

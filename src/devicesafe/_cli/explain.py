@@ -1,4 +1,4 @@
-"""Print one entry of the catalogue."""
+"""Explain an event's code or an entry of the catalogue, or search both for a word."""
 
 from __future__ import annotations
 
@@ -8,26 +8,46 @@ import sys
 
 from devicesafe import _config
 from devicesafe._catalog import loader
+from devicesafe._catalog.rules import Rule
 from devicesafe._cli import shared
 from devicesafe._reports import explain, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="such as mps-linear-1x1-grad")
+    parser.add_argument(
+        "words", nargs="+", metavar="CODE-OR-WORD", help="such as updates-lost, mps-lstm-backward or lstm"
+    )
     shared.add_catalog_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    rule = explain.find(args.id, loader.load(_config.catalog_paths(shared.config(args))))
+    found = explain.find(" ".join(args.words), loader.load(_config.catalog_paths(shared.config(args))))
     if args.json:
-        print(json.dumps(explain.to_dict(rule), indent=2))
+        data = [explain.to_dict(topic) for topic in found] if isinstance(found, list) else explain.to_dict(found)
+        print(json.dumps(data, indent=2))
         return 0
     page = text.Page(sys.stdout)
-    page.add(rule.id, "bold")
-    page.add(f"{rule.summary.rstrip('.')}.")
-    page.add()
-    sources = [("" if number else "Sources", source) for number, source in enumerate(rule.sources)]
-    for label, value in explain.rows(rule) + sources:
-        page.add(value.replace("`", ""), None, 2, f"{label:11}")
+    if not isinstance(found, list):
+        _add_topic(page, found)
+    elif len(found) == 1:
+        _add_topic(page, found[0])
+    else:
+        for topic in found:
+            page.add(explain.name_of(topic), "bold")
+            page.add(explain.title_of(topic).replace("`", ""), None, 2)
+        page.heading(f"For one of these {len(found)}, run for example: devicesafe explain {explain.name_of(found[0])}")
     print(page)
     return 0
+
+
+def _add_topic(page: text.Page, topic: explain.Topic) -> None:
+    page.add(explain.name_of(topic), "bold")
+    page.add(explain.title_of(topic).replace("`", ""))
+    page.add()
+    if isinstance(topic, Rule):
+        sources = [("" if number else "Sources", source) for number, source in enumerate(topic.sources)]
+        rows = explain.rows(topic) + sources
+    else:
+        rows = explain.code_rows(topic)
+    for label, value in rows:
+        page.add(value.replace("`", ""), None, 2, f"{label:11}")

@@ -7,7 +7,7 @@ import json
 import sys
 
 from devicesafe._config import Config
-from devicesafe._reports import text
+from devicesafe._reports import headline, text
 from devicesafe._reports.report import Report
 
 
@@ -21,4 +21,4 @@ def config(args: argparse.Namespace) -> Config:
 
 def show(report: Report, args: argparse.Namespace) -> int:
     print(json.dumps(report.to_dict(), indent=2) if args.json else text.render(report, sys.stdout))
-    return 1 if report.faults else 0
+    return headline.of(report).exit_status

@@ -44,6 +44,7 @@ class Comparison:
         self.expected = expected = self._reference()
         if expected.drew_random:
             report.unchecked.append("The model draws random numbers even in eval mode, so only its ops were checked.")
+            report.caveats.append(report.unchecked[-1])
         self.progress("running on the device")
         names = ablations.OpNames()
         subject.run(self.eager, lambda _: names.active())
@@ -120,6 +121,7 @@ class Comparison:
         run = self.subject.run(self.settings)
         if not run.graphs:
             self.report.unchecked.append("torch.compile made no graph of this model, so no compiled code was checked.")
+            self.report.caveats.append(self.report.unchecked[-1])
         return run
 
     def _allowances(self, subject: Subject, expected: TrialResult) -> dict[str, float]:
@@ -209,7 +211,9 @@ class Comparison:
             is_batch = tensor.dim() > 1 and len(tensor) > 1
             if is_batch and not weak and differences.relative(tensor, tensor[:1].expand_as(tensor)) < 100 * 2.0**-23:
                 weak.append(f"{name} is the same for every sample, so it hardly depends on the input")
-        report.unchecked += [f"This comparison means little: {why}. Use real data and trained weights." for why in weak]
+        caveats = [f"This comparison means little: {why}. Use real data and trained weights." for why in weak]
+        report.unchecked += caveats
+        report.caveats += caveats
 
 
 def _faults(rows: list[TensorRow]) -> bool:

@@ -23,7 +23,7 @@ LEVELS: dict[Kind, int] = {
 
 
 class Code(enum.Enum):
-    """What an event's message is about. `docs/events.md` explains each, and a released name never changes."""
+    """What an event's message is about. `explanations.toml` explains each, and a released name never changes."""
 
     def __init__(self, kind: Kind, text: str) -> None:
         self.kind, self.text = kind, text
@@ -140,6 +140,12 @@ class Event:
         """What makes two occurrences one event."""
         return EventKey(self.kind, self.subject, self.op, self.rule, self.code)
 
+    @property
+    def is_warning(self) -> bool:
+        """Whether it is logged as a warning: a fault, a matter of precision, a repair or a fallback."""
+        return LEVELS[self.kind] >= logging.WARNING
+
     def __str__(self) -> str:
         times = f" ({self.count} times)" if self.count > 1 else ""
-        return escape_controls(f"[{self.kind}] {self.subject}: {self.message}{times}")
+        code = f" [{self.code}]" if self.code else ""
+        return escape_controls(f"[{self.kind}] {self.subject}: {self.message}{times}{code}")

@@ -1,4 +1,4 @@
-"""`log_file`: events as JSON Lines, one line an event and one file a rank."""
+"""`log_file`: events and the records of stages as JSON Lines, with one file a rank."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import dataclasses
 import datetime
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from devicesafe._events.event import Event, EventKey
 from devicesafe._events.recording import Entry
 from devicesafe._warnings import warn
 
-FORMAT = 1
+FORMAT = 2
 _COUNT_WIDTH = 12  # the count comes last and is padded, so that it can be brought up to date in place
 
 
@@ -48,13 +49,24 @@ class LogFile:
 
     def entry_for(self, event: Event) -> Entry:
         if event.key not in self._lines:
-            now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-            fields = {"format": FORMAT, "time": now, "rank": self.rank, **dataclasses.asdict(event)}
+            fields = self._stamped(dataclasses.asdict(event))
             del fields["count"]
             head = json.dumps(fields).removesuffix("}") + ', "count": '
             self._lines[event.key] = _Line(Entry(event), head.encode())
             self._write(self._lines[event.key], count=1)
         return self._lines[event.key].entry
+
+    def add_record(self, kind: str, subject: str, device: str, fields: Mapping[str, object]) -> None:
+        """Append a line that is no event. It has an event's keys too, for programs that expect those on every line."""
+        as_event = {"kind": kind, "subject": subject, "op": None, "rule": None, "device": device, "message": ""}
+        try:
+            self._append(json.dumps(self._stamped({**as_event, "count": 0, "code": "", **fields})).encode() + b"\n")
+        except (OSError, ValueError) as error:
+            self._warn(error)
+
+    def _stamped(self, fields: Mapping[str, object]) -> dict[str, object]:
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+        return {"format": FORMAT, "time": now, "rank": self.rank, **fields}
 
     def flush(self) -> None:
         """Bring the counts in the file up to date, and try again to write the lines that could not be written."""

@@ -60,7 +60,8 @@ class _Routes:
 
 _lock = threading.RLock()
 _routes = _Routes()
-_other_ranks: dict[EventKey, set[int]] = {}  # on rank 0, the other ranks that have had each warning
+_summarised: set[EventKey] = set()
+_other_ranks: dict[EventKey, tuple[Event, set[int]]] = {}  # on rank 0, the other ranks that have had each warning
 
 
 def events(clear: bool = False) -> list[Event]:
@@ -76,6 +77,15 @@ def events(clear: bool = False) -> list[Event]:
             _routes.process.clear()
             _routes.version += 1
     return found
+
+
+def mark_summarised(shown: Sequence[Event]) -> None:
+    _summarised.update(event.key for event in shown)
+
+
+def not_yet_summarised() -> list[Event]:
+    """List this process's events that no stage's summary has counted."""
+    return [event for event in events() if event.key not in _summarised]
 
 
 @contextlib.contextmanager
@@ -140,7 +150,7 @@ class Repeater:
 def _log(event: Event) -> None:
     rank, level = distributed.global_rank(), LEVELS[event.kind]
     logger.log(level if rank == 0 else logging.DEBUG, "devicesafe %s", str(event))
-    if rank != 0 and level >= logging.WARNING:
+    if rank != 0 and event.is_warning:
         relay.send(rank, event)
 
 
@@ -151,13 +161,13 @@ def log_other_ranks() -> None:
     for rank, event in relay.receive():
         if event.key not in _routes.process and event.key not in _other_ranks:
             logger.log(LEVELS[event.kind], "devicesafe on rank %d: %s", rank, str(event))
-        _other_ranks.setdefault(event.key, set()).add(rank)
+        _other_ranks.setdefault(event.key, (event, set()))[1].add(rank)
 
 
-def take_other_ranks() -> dict[EventKey, set[int]]:
+def take_other_ranks() -> dict[Event, set[int]]:
     """Return the ranks that have had each warning since the last call."""
     log_other_ranks()
-    found = dict(_other_ranks)
+    found = dict(_other_ranks.values())
     _other_ranks.clear()
     return found
 

@@ -6,12 +6,14 @@ import atexit
 import contextlib
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from devicesafe import _patches
+from devicesafe._audit.stage_record import StageRecorder, StageWork
 from devicesafe._compat import arithmetic, devices, metric_libraries
 from devicesafe._compat.inventory import Feature
 from devicesafe._config import Config, sources
@@ -19,7 +21,7 @@ from devicesafe._context import RunContext
 from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import Code, recording, summary
+from devicesafe._events import Code, recording
 from devicesafe._launch.script_audits import ScriptAuditHooks
 from devicesafe._precision import lost_updates
 from devicesafe._precision.findings import Finding
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from torchmetrics import Metric
 
     from devicesafe._metrics.functional import RunFunctions
+
+_MOST_OF_A_CLASS = 100
 
 
 def protect() -> None:
@@ -46,7 +50,8 @@ def _this_process() -> ProtectedProcess:
 class ProtectedProcess:
     def __init__(self) -> None:
         self._context = RunContext(Config())
-        self._metrics_used = 0  # outside any trainer
+        self._recorder = StageRecorder(self._context, "the script")
+        self._metrics_used: Counter[str] = Counter()  # outside any trainer, by class
         self._functions: RunFunctions | None = None
         self._has_optimizer = False
         self._uncovered: dict[str, Callable[[], None]] = {
@@ -87,7 +92,7 @@ class ProtectedProcess:
         from devicesafe._metrics.runtime import runtime_of
 
         def on_first_call(metric: Metric) -> None:
-            self._metrics_used += 1
+            self._metrics_used[type(metric).__name__] += 1
             if (runtime := runtime_of(metric)) is not None:
                 runtime.inspect(metric)
 
@@ -105,13 +110,13 @@ class ProtectedProcess:
             if guests.is_guest(metric):
                 guests.protect(metric, type(metric).__name__, self._context)
                 if (runtime := guests.runtime_of_guest(metric)) is not None:
-                    runtime.on_first_call = self._count_guest
+                    runtime.on_first_call = functools.partial(self._count_guest, type(metric).__name__)
 
         if (base := metric_libraries.base_class(module)) is not None:
             self._stack.enter_context(metric_libraries.on_metric_created(base, wrap))
 
-    def _count_guest(self, proxy: Metric) -> None:
-        self._metrics_used += 1
+    def _count_guest(self, name: str, proxy: Metric) -> None:
+        self._metrics_used[name] += 1
 
     def _noting_optimizers(self, init: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(init)
@@ -162,18 +167,37 @@ class ProtectedProcess:
         with self._checking_updates():
             self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
         if self._functions is not None:
-            self._metrics_used += len(self._functions.used())
-        events = [event for event in recording.events() if not summary.was_shown(event)]
+            self._metrics_used.update(self._functions.used())
+        events = recording.not_yet_summarised()
         # Print nothing if this process did no protected work, or a Trainer has already printed its summary.
-        if not (events or self._metrics_used or self._audits.optimizer_steps):
+        if not (events or self._metrics_used or self._audits.optimizer_steps or self._has_audited_alone()):
             return
-        log = self._context.log_file()
-        if log is not None:
-            log.start()
-        if self._context.rank == 0:
-            summary.show(
-                "the script", events, self._metrics_used, self._audits.audited_steps, None if log is None else log.path
-            )
+        schedulers = self._audits.schedulers
+        used = [kind for kind, scheduler in schedulers.items() if scheduler.ledger.records()]
+        device = torch.device(used[-1] if used else "cpu")
+        work = StageWork(
+            [op for scheduler in schedulers.values() for op in scheduler.ledger.records()],
+            [graph for scheduler in schedulers.values() for graph in scheduler.graphs.records],
+            events,
+            _numbered(self._metrics_used),
+            self._audits.optimizer_steps,
+            self._audits.audited_steps,
+        )
+        self._recorder.finish(device, work, "run it with --log-file FILE, then devicesafe report FILE")
+
+    def _has_audited_alone(self) -> bool:
+        """Return whether a model was audited with no optimizer and no trainer, as in a script that only infers."""
+        graphs = any(scheduler.graphs.records for scheduler in self._audits.schedulers.values())
+        return graphs or self._audits.audited_steps > 0
+
+
+def _numbered(names: Counter[str]) -> list[str]:
+    """Give each of the first metrics of a class a name. A script may make one at every step."""
+    return [
+        name if number == 0 else f"{name} ({number + 1})"
+        for name, count in names.items()
+        for number in range(min(count, _MOST_OF_A_CLASS))
+    ]
 
 
 def _with_callback(init: Callable[..., None]) -> Callable[..., None]:
@@ -186,6 +210,7 @@ def _with_callback(init: Callable[..., None]) -> Callable[..., None]:
         given = list(ensure_tuple(callbacks))
         if not any(isinstance(each, DeviceSafe) for each in given):
             given.append(DeviceSafe())
+            given[-1].automatic = True
         init(self, *args, callbacks=given, **kwargs)
 
     return with_callback

@@ -58,6 +58,10 @@ class ScriptAuditHooks:
     def audited_steps(self) -> int:
         return sum(scheduler.audited_steps for scheduler in self._schedulers.values())
 
+    @property
+    def schedulers(self) -> dict[str, StepScheduler]:
+        return dict(self._schedulers)
+
     def arm(self) -> None:
         """Start to listen for modules' calls, and to watch a device that has not been through its first steps."""
         audited = [kind for kind in self._repairer.device_types if self._context.should_audit(torch.device(kind))]

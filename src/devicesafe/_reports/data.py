@@ -11,7 +11,7 @@ import torch
 
 FORMAT = 1
 
-ReportKind = Literal["audit", "compare", "doctor", "report"]
+ReportKind = Literal["audit", "compare", "doctor", "report", "stage"]
 Evidence = Literal["known", "shown", "doubtful", "unconfirmed", "crashed", "hung"]
 
 
@@ -20,7 +20,8 @@ class Finding:
     """One difference or fault. `verdict` is "fault" or "expected".
 
     `error` and `allowed` are the measured error and its limit, where one was measured. `evidence` says how sure it is:
-    "known", "shown" by a probe or a check, "doubtful", "unconfirmed", or "crashed" and "hung" for a probe.
+    "known", "shown" by a probe or a check, "doubtful", "unconfirmed", or "crashed" and "hung" for a probe. A finding
+    that was made from an event has its `code`, and its kind as the `cause`. `doctor` fills in `is_repairable`.
     """
 
     verdict: Literal["fault", "expected"]
@@ -40,6 +41,21 @@ class Finding:
     count: int = 1
     reproducer: str | None = dataclasses.field(default=None, repr=False)
     catalog_entry: str | None = dataclasses.field(default=None, repr=False)
+    code: str | None = None
+    is_repairable: bool | None = None
+
+    @property
+    def is_warning(self) -> bool:
+        """Whether it is a fault, or stands for a repair or a fallback."""
+        return self.verdict == "fault" or self.cause in ("repair", "fallback")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """How a report fared under a command's `--min-coverage` or `--fail-on`."""
+
+    passed: bool
+    text: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +101,7 @@ class LayerRow(TypedDict):
 
 @dataclasses.dataclass
 class ReportData:
-    """All of a `Report` but the ways to show it."""
+    """All of a `Report` but the ways to show it. `caveats` are the lines of `unchecked` that weaken a clean result."""
 
     kind: ReportKind
     subject: str
@@ -96,15 +112,19 @@ class ReportData:
     notes: list[str] = dataclasses.field(default_factory=list)
     reproducers: list[Reproducer] = dataclasses.field(default_factory=list)
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    caveats: list[str] = dataclasses.field(default_factory=list)
+    gate: Gate | None = None
 
     @property
     def faults(self) -> list[Finding]:
+        """The findings whose verdict is "fault"."""
         return [finding for finding in self.findings if finding.verdict == "fault"]
 
     @property
     def ok(self) -> bool:
-        """No fault was found, and at least one thing was checked on the device in question."""
-        return not self.faults and self.checked > 0
+        """Nothing was found wrong or had to be repaired, and something was checked on the device in question."""
+        has_passed = self.gate is None or self.gate.passed
+        return has_passed and self.checked > 0 and not any(finding.is_warning for finding in self.findings)
 
     @property
     def causes(self) -> list[CauseRow]:

@@ -1,4 +1,4 @@
-"""One catalogue entry, written out: for `devicesafe explain`, and for the manual's page of known faults."""
+"""A catalogue entry or an event's code, written out: for `devicesafe explain`, and for the manual."""
 
 from __future__ import annotations
 
@@ -9,16 +9,42 @@ from typing import Any
 
 from devicesafe._catalog.rules import Rule
 from devicesafe._errors import InputError
+from devicesafe._events import explanations
+from devicesafe._events.explanations import Explanation
+
+Topic = Rule | Explanation
 
 
-def find(name: str, rules: Sequence[Rule]) -> Rule:
-    ids = {rule.id.lower(): rule for rule in rules}
-    wanted = name.strip().lower().replace("_", "-")
-    if found := ids.get(name.strip().lower()) or ids.get(wanted):
+def find(name: str, rules: Sequence[Rule]) -> Topic | list[Topic]:
+    """Return the entry or the code of that name, or else all that hold every word of it."""
+    topics: dict[str, Topic] = {**explanations.by_code(), **{rule.id.lower(): rule for rule in rules}}
+    typed = name.strip().strip("[]").lower()
+    if found := topics.get(typed) or topics.get(typed.replace("_", "-")):
         return found
-    near = [key for key in ids if wanted and wanted in key] or difflib.get_close_matches(wanted, list(ids), 3, 0.5)
-    hint = f"Did you mean: {', '.join(near[:8])}?" if near else "`devicesafe doctor` lists those that apply here."
-    raise InputError(f"The catalogue has no entry {name!r}. {hint}")
+    words = typed.removeprefix("aten::").split()
+    matches = [topic for topic in topics.values() if words and all(word in _searched_text(topic) for word in words)]
+    if matches:
+        return sorted(matches, key=lambda topic: not all(word in name_of(topic).lower() for word in words))
+    near = difflib.get_close_matches(typed.replace("_", "-"), list(topics), 3, 0.5)
+    hint = f"Did you mean: {', '.join(near)}?" if near else "Try one word, such as lstm or overflow."
+    raise InputError(f"No event's code or catalogue entry matches {name!r}. {hint}")
+
+
+def name_of(topic: Topic) -> str:
+    return topic.id if isinstance(topic, Rule) else topic.code
+
+
+def title_of(topic: Topic) -> str:
+    return f"{(topic.summary if isinstance(topic, Rule) else topic.title).rstrip('.')}."
+
+
+def _searched_text(topic: Topic) -> str:
+    more = (*topic.ops, topic.symptom, topic.affects) if isinstance(topic, Rule) else (topic.kind, topic.meaning)
+    return " ".join([name_of(topic), title_of(topic), *more]).lower()
+
+
+def code_rows(explanation: Explanation) -> list[tuple[str, str]]:
+    return [("Kind", explanation.kind), ("Meaning", explanation.meaning), ("To do", explanation.action)]
 
 
 def rows(rule: Rule) -> list[tuple[str, str]]:
@@ -51,6 +77,8 @@ def rows(rule: Rule) -> list[tuple[str, str]]:
     return [(label, value) for label, value in found if value]
 
 
-def to_dict(rule: Rule) -> dict[str, Any]:
-    fields = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-    return {**fields, "when": {op: condition.text for op, condition in rule.when.items()}}
+def to_dict(topic: Topic) -> dict[str, Any]:
+    fields = {field.name: getattr(topic, field.name) for field in dataclasses.fields(topic)}
+    if isinstance(topic, Rule):
+        fields["when"] = {op: condition.text for op, condition in topic.when.items()}
+    return fields

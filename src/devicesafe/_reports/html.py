@@ -6,7 +6,7 @@ import dataclasses
 import math
 from pathlib import Path
 
-from devicesafe._reports import text
+from devicesafe._reports import headline, text
 from devicesafe._reports.data import LayerRow, ReportData
 from devicesafe._text import escape_controls
 
@@ -27,7 +27,8 @@ def render(report: ReportData, *, is_page: bool) -> str:
         finalize=escape_controls,
     )
     plot = LayerPlot(report.layers) if report.layers else None
-    return environment.get_template("report.html.jinja").render(report=report, text=text, plot=plot, is_page=is_page)
+    template = environment.get_template("report.html.jinja")
+    return template.render(report=report, headline=headline.of(report), text=text, plot=plot, is_page=is_page)
 
 
 @dataclasses.dataclass(frozen=True)

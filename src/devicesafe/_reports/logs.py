@@ -7,16 +7,22 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from devicesafe import _toml
 from devicesafe._errors import InputError
 from devicesafe._events import LEVELS, Event, EventKey
 from devicesafe._events.log_file import FORMAT
-from devicesafe._reports.data import Finding
+from devicesafe._reports import runs, stages
+from devicesafe._reports.data import Gate
 from devicesafe._reports.report import Report
+from devicesafe._reports.stages import StageRecord
 from devicesafe._text import counted
 
-_UNRESOLVED_KINDS = ("fault", "precision")  # the kinds of event that devicesafe did not put right
+_NO_RECORD = (
+    "The log has no record of a stage, so it cannot say what was checked. Release 0.1.0 wrote none, and nor do wrap() "
+    "and a guard() that does not audit."
+)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -30,44 +36,64 @@ def files_of(path: Path) -> list[Path]:
     return sorted(each for each in path.parent.iterdir() if pattern.fullmatch(each.name) and each.is_file())
 
 
-def read(paths: Sequence[str]) -> Report:
+def read(paths: Sequence[str], min_coverage: float | None = None) -> Report:
     files: dict[Path, Path] = {}
     for path in map(Path, paths):
         if not (found := files_of(path)):
             raise InputError(f"{path}: no such log file. Give the path that log_file was set to.")
         files.update({each.resolve(): each for each in found})
-    report = Report("report", ", ".join(map(str, files.values())), checked=len(files))
+    report = Report("report", ", ".join(map(str, files.values())))
     merged: dict[EventKey, tuple[Event, set[int]]] = {}
+    records: list[StageRecord] = []
     for file in files.values():
-        for event, rank in _events(file, report):
+        for fields, where in _lines(file, report):
+            if fields["kind"] in (stages.START, stages.END):
+                _add_record(records, fields, where)
+                continue
+            event, rank = _event(fields, where)
             first, ranks = merged.get(event.key, (dataclasses.replace(event, count=0), set()))
             merged[event.key] = dataclasses.replace(first, count=first.count + event.count), ranks | {rank}
-    ordered = sorted(merged.values(), key=lambda pair: list(LEVELS).index(pair[0].kind))
-    for event, ranks in ordered:
-        where = _name_ranks(ranks) if len(files) > 1 else ""
-        if event.kind == "unchecked":
-            report.unchecked.append(f"{event.subject}: {event.message}{where}")
-        else:
-            finding = Finding(
-                verdict="fault" if event.kind in _UNRESOLVED_KINDS else "expected",
-                message=event.message + where,
-                op=event.op,
-                subject=event.subject,
-                rule=event.rule,
-                cause=event.kind,
-                count=event.count,
-            )
-            report.findings.append(finding)
-    report.details["events"] = [{**dataclasses.asdict(event), "ranks": sorted(ranks)} for event, ranks in ordered]
-    report.notes.append(f"{counted(len(ordered), 'event')} in {counted(len(files), 'file')}.")
+    runs.add_events(report, dict(merged.values()), names_ranks=len(files) > 1)
+    runs.add_stages(report, records)
+    if not records:
+        report.unchecked.append(_NO_RECORD)
+    report.notes.append(
+        f"{counted(len(records), 'stage')} and {counted(len(merged), 'event')} in {counted(len(files), 'file')}."
+    )
+    if missing := _missing_ranks(records):
+        report.caveats.append(missing)
+        report.unchecked.append(missing)
+    if min_coverage is not None:
+        report.gate = runs.coverage_gate(records, min_coverage) if missing is None else Gate(False, missing)
     return report
 
 
-def _name_ranks(ranks: set[int]) -> str:
-    return f" On {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, sorted(ranks)))}."
+def _add_record(records: list[StageRecord], fields: dict[str, Any], where: str) -> None:
+    """Add a stage's record. That of its end takes the place of that of its start."""
+    try:
+        record = StageRecord.from_dict(fields)
+    except ValueError as error:
+        raise InputError(f"{where} is no record of a stage: {error}.") from None
+    if record.has_ended:
+        for index in reversed(range(len(records))):
+            if not records[index].has_ended and (records[index].stage, records[index].rank) == (
+                record.stage,
+                record.rank,
+            ):
+                records[index] = record
+                return
+    records.append(record)
 
 
-def _events(file: Path, report: Report) -> Iterator[tuple[Event, int]]:
+def _missing_ranks(records: Sequence[StageRecord]) -> str | None:
+    expected, found = max((record.world_size for record in records), default=0), len({each.rank for each in records})
+    if found >= expected:
+        return None
+    return f"Only {found} of {expected:,} ranks have a record here. Bring the other machines' logs into one folder."
+
+
+def _lines(file: Path, report: Report) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each line's fields, and its place for a message."""
     try:
         data = file.read_bytes()
     except OSError as error:
@@ -76,27 +102,30 @@ def _events(file: Path, report: Report) -> Iterator[tuple[Event, int]]:
     for number, line in enumerate(lines, 1):
         if not line:
             continue
+        where = f"{file}: line {number}"
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError):
             # A killed run leaves the start of a line, and a later run may append after it.
             if not line.strip("\0").startswith("{") and line.strip("\0"):
-                raise InputError(f"{file}: line {number} is not JSON, so this is no devicesafe log.") from None
-            report.unchecked.append(f"{file}: line {number} is torn, and was skipped.")
+                raise InputError(f"{where} is not JSON, so this is no devicesafe log.") from None
+            torn = f"{where} is torn, and was skipped."
+            report.unchecked.append(torn)
+            report.caveats.append(torn)
             continue
-        yield _event(fields, f"{file}: line {number}")
+        if not isinstance(fields, dict) or not {"kind", "subject", "message"} <= fields.keys():
+            raise InputError(f"{where} is no devicesafe event: it needs a kind, a subject and a message.")
+        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{where} has format {fields['format']!r}, and this release reads 1 to {FORMAT}. Upgrade devicesafe."
+            )
+        yield fields, where
 
 
-def _event(fields: object, where: str) -> tuple[Event, int]:
-    if not isinstance(fields, dict) or not {"kind", "subject", "message"} <= fields.keys():
-        raise InputError(f"{where} is no devicesafe event: it needs a kind, a subject and a message.")
-    if fields.get("format", FORMAT) != FORMAT:
-        raise InputError(
-            f"{where} has format {fields['format']!r}, and this release reads {FORMAT}. Upgrade devicesafe."
-        )
+def _event(fields: dict[str, Any], where: str) -> tuple[Event, int]:
     count, rank = fields.get("count", 1), fields.get("rank", 0)
     if fields["kind"] not in list(LEVELS) or not isinstance(count, int) or not isinstance(rank, int):
         raise InputError(f"{where} needs whole numbers for count and rank, and a kind from: {', '.join(LEVELS)}.")
     op, rule = (None if fields.get(name) is None else str(fields[name]) for name in ("op", "rule"))
     subject, device, message = (str(fields.get(name)) for name in ("subject", "device", "message"))
-    return Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code", ""))), rank
+    return Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code") or "")), rank

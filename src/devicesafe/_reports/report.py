@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from devicesafe._reports import html, text
+from devicesafe._reports import headline, html, text
 from devicesafe._reports.data import ReportData
 
 
@@ -16,7 +16,19 @@ class _NotebookPrinter(Protocol):
 
 
 class Report(ReportData):
-    """The result of `doctor`, `audit` or `compare`. Print it, show it in a notebook, or take `to_dict()`."""
+    """The result of a stage, `audit`, `compare` or `doctor`. Print it, show it in a notebook, or take `to_dict()`.
+
+    `findings` holds what was found, and `unchecked` says what was not checked, and why.
+    """
+
+    @property
+    def status(self) -> headline.Status:
+        """What the headline says: "ok", "partial" or "unchecked" with no fault, and else "repaired" or "fault"."""
+        return headline.of(self).status
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain data that `json.dumps` takes. An infinite error is the string "inf"."""
+        return {**super().to_dict(), "status": self.status, "headline": str(headline.of(self))}
 
     def to_html(self) -> str:
         """Return one self-contained page."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import shutil
 import textwrap
-from typing import TextIO
+from typing import Any, TextIO
 
+from devicesafe._reports import headline
+from devicesafe._reports.coverage import PHASES, Coverage
 from devicesafe._reports.data import Finding, ReportData, ReportKind
-from devicesafe._text import counted, escape_controls
+from devicesafe._text import escape_controls, first_few, percent
 
-_CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33"}
+_CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33", "blue": "1;34", "grey": "1"}
+_RUNS = ("report", "stage")
 
 
 class Page:
@@ -51,26 +54,44 @@ def sections(report: ReportData) -> list[tuple[str, list[Finding]]]:
 
     expected = [finding for finding in report.findings if finding.verdict == "expected"]
     if report.kind == "doctor":
+        wrong = faults("known", "shown")
+        expected = [finding for finding in expected if finding.subject != "any"]  # those say nothing of a machine
         found = [
-            ("Known to be wrong here", faults("known")),
-            ("Shown wrong by a probe", faults("shown")),
-            ("Probes that crashed or hung", faults("crashed", "hung")),
-            ("Unconfirmed", report.unconfirmed),
-            ("Limits of precision, and by design", expected),
+            ("Wrong here, and devicesafe cannot repair it", [each for each in wrong if not each.is_repairable]),
+            ("Crashed or hung", faults("crashed", "hung")),
+            ("Wrong here, and devicesafe repairs it", [each for each in wrong if each.is_repairable]),
+            ("May be wrong here", report.unconfirmed),
+            ("By design on this device", expected),
         ]
-    elif report.kind == "report":
-        found = [("Left wrong, or possibly wrong", report.faults), ("Dealt with", expected)]
+    elif report.kind in _RUNS:
+        found = [
+            ("Left wrong, or possibly wrong", report.faults),
+            ("Repaired or worked around", [finding for finding in expected if finding.is_warning]),
+            ("Routine", [finding for finding in expected if not finding.is_warning]),
+        ]
     else:
         found = [("Faults", report.faults), ("Doubtful", report.unconfirmed), ("Expected", expected)]
     return [(title, findings) for title, findings in found if findings]
 
 
+def colour(finding: Finding, report: ReportData) -> str:
+    if finding in report.unconfirmed or not finding.is_warning:
+        return "grey"
+    return "red" if finding.verdict == "fault" and not finding.is_repairable else "yellow"
+
+
+def where_to_read_on(report: ReportData) -> str | None:
+    names = [finding.code or finding.rule for finding in (*report.findings, *report.unconfirmed) if finding.is_warning]
+    name = next(filter(None, names), None)
+    return None if name is None else f"For more on any of these, run for example: devicesafe explain {name}"
+
+
 def title(finding: Finding, kind: ReportKind) -> str:
-    if kind == "doctor":
-        return str(finding.rule)
+    if kind == "doctor" and finding.rule:
+        return finding.rule
     where = f" in {finding.subject}" if finding.op and finding.subject else ""
     phase = f" ({finding.phase})" if finding.phase else ""
-    label = f"[{finding.cause}] " if kind == "report" else ""
+    label = f"[{finding.cause}] " if kind in _RUNS else ""
     return f"{label}{finding.op or finding.subject}{where}{phase}"
 
 
@@ -81,23 +102,29 @@ def facts(finding: Finding, kind: ReportKind) -> list[tuple[str, str]]:
         ("line", finding.location),
         ("inputs", finding.inputs),
         ("rule", None if kind == "doctor" else finding.rule),
-        ("remedy", finding.remedy),
+        ("to do", finding.remedy and finding.remedy.replace("`", "")),
         ("fix", finding.fix),
+        ("code", finding.code),
     ]
     return [(label, value) for label, value in rows if value]
 
 
 def tables(report: ReportData, most: int = 8) -> list[tuple[str, list[list[str]]]]:
-    """List a comparison's tables, each with a heading and a first row of column names."""
+    """List the report's tables, each with a heading and a first row of column names."""
     found = []
+    if stages := report.details.get("stages"):
+        columns = ["stage", "device", "steps audited", "ops checked", *PHASES, "metrics"]
+        found.append(("What was checked", [columns, *map(_stage_row, stages)]))
     if report.causes:
-        rows = [[c["name"], f"{c['error_without']:.1e}", c["line"]] for c in report.causes]
+        rows = [[c["name"], percent(c["error_without"]), c["line"]] for c in report.causes]
         found.append(("Causes, biggest first", [["cause", "error without it", "to remove it"], *rows]))
     if report.tensors:
-        worst = sorted(report.tensors, key=lambda t: -t["error"] / (t["allowed"] or 1e-300))[:most]
-        rows = [[t["name"], f"{t['error']:.1e}", f"{t['allowed']:.1e}", t["verdict"]] for t in worst]
-        heading = f"Tensors nearest their limit ({len(worst)} of {len(report.tensors)})"
-        found.append((heading, [["tensor", "error", "allowed", "verdict"], *rows]))
+        judged = [row for row in report.tensors if row["verdict"] != "unchecked"]
+        worst = sorted(judged, key=lambda t: -t["error"] / (t["allowed"] or 1e-300))[:most]
+        rows = [[t["name"], percent(t["error"]), percent(t["allowed"]), t["verdict"]] for t in worst]
+        heading = f"Tensors nearest their limit ({len(worst)} of the {len(judged)} that could be judged)"
+        if rows:
+            found.append((heading, [["tensor", "off by", "rounding explains", "verdict"], *rows]))
     if report.layers:
         highest, jumps = 0.0, []
         for index, layer in enumerate(report.layers):
@@ -106,7 +133,7 @@ def tables(report: ReportData, most: int = 8) -> list[tuple[str, list[list[str]]
                 highest = layer["error"]
         chosen = sorted(sorted(jumps, reverse=True)[:most], key=lambda jump: jump[1])
         rows = [
-            [report.layers[i]["name"], report.layers[i]["type"], f"{report.layers[i]['error']:.1e}", _growth(factor)]
+            [report.layers[i]["name"], report.layers[i]["type"], percent(report.layers[i]["error"]), _growth(factor)]
             for factor, i in chosen
         ]
         if rows:
@@ -120,19 +147,37 @@ def _growth(factor: float) -> str:
     return f"x{factor:.1f}" if factor < 10 else f"x{factor:,.0f}"
 
 
-def conclusion(report: ReportData) -> str:
-    faults = len(report.faults)
-    if not report.checked and not faults:
-        return "Nothing was checked, so this is no all-clear."
-    head = counted(faults, "fault") if faults else "No fault"
-    if report.kind == "report":
-        head = f"{counted(faults, 'warning')} left standing" if faults else "No warning left standing"
-    counts = [(len(report.unconfirmed), "unconfirmed" if report.kind == "doctor" else "doubtful")]
-    counts += [(len(report.unchecked), "not checked")]
-    rest = "".join(f", {number} {what}" for number, what in counts if number)
-    if report.kind == "doctor":
-        return f"{head}{rest}, among {report.checked} catalogue entries. For details: devicesafe explain ID"
-    return f"{head}{rest}."
+def _stage_row(stage: dict[str, Any]) -> list[str]:
+    coverage = Coverage.from_dict(stage["coverage"])
+    name = stage["stage"] if stage["world_size"] == 1 else f"{stage['stage']}, rank {stage['rank']}"
+    if stage["seconds"] is None:
+        return [name, stage["device"], "never ended", *["-"] * 5]
+    if stage["error"]:
+        name += f" (ended by {stage['error']})"
+    steps = f"{stage['audited_steps']:,} of {stage['steps']:,}" if stage["steps"] else "-"
+    total = coverage.total
+    ops = f"{total.distinct_checked:,} of {total.distinct:,}" if total.distinct else "none"
+    return [
+        name,
+        stage["device"],
+        steps,
+        ops,
+        *(coverage.of(phase).percent() for phase in PHASES),
+        str(len(stage["metrics"])),
+    ]
+
+
+def setting(report: ReportData) -> list[tuple[str, str]]:
+    """List where the stages ran, with what, and which metrics they protected. What they share stands once."""
+    rows: dict[tuple[str, str], None] = {}
+    ended = [stage for stage in report.details.get("stages", ()) if stage["seconds"] is not None]
+    for label, key in (("host", "host"), ("versions", "versions"), ("options", "options")):
+        for stage in ended:
+            facts = {name: value for name, value in stage[key].items() if value not in (None, [], ())}
+            separator = "=" if key == "options" else " "
+            rows[label, ", ".join(f"{name}{separator}{value}" for name, value in facts.items())] = None
+    rows["metrics", first_few(list(dict.fromkeys(name for stage in ended for name in stage["metrics"])), 40)] = None
+    return [(label, value) for label, value in rows if value]
 
 
 def render(report: ReportData, stream: TextIO | None = None) -> str:
@@ -142,14 +187,11 @@ def render(report: ReportData, stream: TextIO | None = None) -> str:
     for note in report.notes:
         page.add(note)
     for heading, findings in sections(report):
-        is_soft = findings is report.unconfirmed
-        page.heading(
-            f"{heading} ({len(findings)})", "yellow" if is_soft else "red" if findings[0].verdict == "fault" else "bold"
-        )
+        page.heading(f"{heading} ({len(findings)})", colour(findings[0], report))
         for finding in findings:
             page.add(title(finding, report.kind), "bold", 2)
             page.add(finding.message, None, 4)
-            if report.kind == "doctor":
+            if report.kind == "doctor" and finding.fix:
                 page.add(f"{finding.remedy} {finding.fix}", "dim", 4)
                 continue
             for label, value in facts(finding, report.kind):
@@ -158,8 +200,15 @@ def render(report: ReportData, stream: TextIO | None = None) -> str:
         page.heading(heading)
         page.table(rows)
     if report.unchecked:
-        page.heading(f"Not checked ({len(report.unchecked)})", "yellow")
+        page.heading(f"Not checked ({len(report.unchecked)})")
         for line in report.unchecked:
             page.add(line, None, 2)
-    page.heading(conclusion(report), "green" if report.ok else "red")
+    if rows_of_setting := setting(report):
+        page.heading("Setting")
+        for label, value in rows_of_setting:
+            page.add(value, None, 2, f"{label + ':':10}")
+    head = headline.of(report)
+    page.heading(str(head), head.colour)
+    if hint := where_to_read_on(report):
+        page.add(hint, "dim")
     return str(page)

@@ -60,7 +60,8 @@ class Summary:
         for key, finding in self._findings.items():
             cases = list(dict.fromkeys(self._cases_of.get(key, [])))
             seen = f" Seen in {first_few(cases, 3)}." if cases else ""
-            report.findings.append(dataclasses.replace(finding, message=finding.message + seen, count=len(cases) or 1))
+            finding = dataclasses.replace(finding, message=finding.message + seen, count=len(cases) or 1)
+            report.findings.append(dataclasses.replace(finding, is_repairable=finding.catalog_entry is not None))
         report.unconfirmed = [finding for op, finding in self._doubtful.items() if op not in self._findings]
         report.reproducers = list(self._reproducers.values())
         report.notes.append(
@@ -69,6 +70,7 @@ class Summary:
         )
         if self._cases < total:
             report.unchecked.append(f"The sweep was stopped with {total - self._cases:,} of {total:,} operators to go.")
+            report.caveats.append(report.unchecked[-1])
         if self._refused:
             report.unchecked.append(
                 f"The device raised an error on samples of {len(self._refused):,}: {first_few(list(self._refused), 6)}."

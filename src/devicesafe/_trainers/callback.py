@@ -10,11 +10,19 @@ from devicesafe import _config
 from devicesafe._config import Config, sources
 from devicesafe._config.options import OPTIONS
 from devicesafe._context import RunContext
+from devicesafe._reports.report import Report
 from devicesafe._trainers.session import StageSession
 from devicesafe._warnings import warn
 
 
 class CallbackBase:
+    """The three callbacks take the same options, and have the same `report`.
+
+    That is the Report of the last stage on this rank: what it checked and found. It is None until a stage has ended,
+    and in the parent of processes that a trainer spawns, where `log_file` has the same record.
+    """
+
+    report: Report | None = None
     _session: StageSession | None = None
 
     # Configuration tools read this signature, and know only plain types.
@@ -53,7 +61,11 @@ class CallbackBase:
             RunContext(self.config)  # a broken rule file shows now, not when the run starts
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_session": None, "report": None}
+
+    def _finish_session(self, session: StageSession) -> None:
+        # A callback that was added for the user is out of their reach.
+        self.report = session.finish("devicesafe.events(), or set a log_file" if self.automatic else "callback.report")
 
     def _should_start(self, callbacks: Iterable[object]) -> bool:
         """Return whether to start a stage. Of several instances on a trainer, the first that the user made does."""

@@ -10,11 +10,13 @@ from contextlib import AbstractContextManager
 import torch
 
 from devicesafe._audit.schedule import StepScheduler
+from devicesafe._audit.stage_record import StageRecorder, StageWork
 from devicesafe._compat import dynamo
 from devicesafe._context import RunContext
-from devicesafe._events import LEVELS, summary
+from devicesafe._events import LEVELS, recording
 from devicesafe._precision.monitor import PrecisionMonitor
 from devicesafe._repair.repairer import Repairer
+from devicesafe._reports.report import Report
 from devicesafe._trainers.stage_metrics import Roots, StageMetrics
 
 
@@ -31,9 +33,13 @@ class StageSession:
         on_unusual_metric: Callable[[dict[int, str]], None] = lambda paths: None,
     ) -> None:
         self.context, self.stage = context, stage
+        self._device, self._batches = device, 0
+        self._recorder = StageRecorder(context, stage)
+        self._events_by_kind: Counter[str] = Counter()
         self._repairer = Repairer(context, model, watches_steps=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.listening())
+            self._recorder.write_start(device)
             self.metrics = StageMetrics(context, roots, on_unusual_metric, is_training=stage == "fit")
             stack.enter_context(self.metrics.wrapping_new_ones())
             stack.enter_context(self._repairer.active(list(dict.fromkeys(["cpu", device.type]))))
@@ -52,6 +58,7 @@ class StageSession:
 
     def begin_batch(self, batch: object, is_training: bool, is_last: bool = False) -> None:
         """Watch this thread until `end_batch`, if the batch is due that. `is_last` is for an epoch's last batch."""
+        self._batches += 1
         self.metrics.is_training = is_training
         self.precision.end()
         self.steps.begin(batch, is_training)
@@ -73,15 +80,24 @@ class StageSession:
         self._repairer.between_steps()
 
     def counts(self) -> dict[str, float]:
-        """Count this stage's distinct events by kind, for a trainer's loggers."""
-        kinds = Counter(event.kind for event in self.context.tally.events())
-        return {f"devicesafe/{kind}": float(kinds[kind]) for kind in LEVELS if kinds[kind]}
+        """Count the distinct events of the finished stage by kind, for a trainer's loggers."""
+        return {
+            f"devicesafe/{kind}": float(self._events_by_kind[kind]) for kind in LEVELS if self._events_by_kind[kind]
+        }
 
-    def finish(self) -> None:
-        """Undo every patch, and show the summary."""
+    def finish(self, where_else: str) -> Report:
+        """Undo every patch, write the stage's record, and show the summary."""
         self._stack.close()
-        if self.context.rank != 0:
-            return
-        events, log = self.context.tally.events(), self.context.log_file()
-        used = self.metrics.count_used({event.subject for event in events})
-        summary.show(self.stage, events, used, self.steps.audited_steps, None if log is None else log.path)
+        events = self.context.tally.events()
+        recording.mark_summarised(events)
+        work = StageWork(
+            self.steps.ledger.records(),
+            self.steps.graphs.records,
+            events,
+            self.metrics.list_used({event.subject for event in events}),
+            self._batches,
+            self.steps.audited_steps,
+        )
+        report = self._recorder.finish(self._device, work, where_else)
+        self._events_by_kind = Counter(event["kind"] for event in report.details["events"])
+        return report

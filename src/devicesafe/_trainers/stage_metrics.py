@@ -107,13 +107,13 @@ class StageMetrics:
         pairs = ((each, runtime_of(each)) for each in known.values() if isinstance(each, Metric))
         return [(metric, runtime) for metric, runtime in pairs if runtime is not None]
 
-    def count_used(self, subjects: Container[str]) -> int:
-        """Count the metrics that were called, or that are among the `subjects` of events."""
+    def list_used(self, subjects: Container[str]) -> list[str]:
+        """List the paths of the metrics that were called, or that are among the `subjects` of events."""
         runtimes = [runtime for _, runtime in self.wrapped()]
         known = [*(found.metric for found in self._found.values()), *self._guests.values()]
         runtimes += filter(None, map(guests.runtime_of_guest, known))
         paths = {each.options.path for each in runtimes if each.calls.was_used or each.options.path in subjects}
-        return len(paths | self._functions.used())
+        return sorted(paths | self._functions.used())
 
 
 def _on_first_call(stage: weakref.ref[StageMetrics], metric: Metric) -> None:

@@ -14,13 +14,19 @@ _SYNCING = ("nonzero", "masked_select", "bincount", "equal", "_unique2", "unique
 
 @dataclasses.dataclass
 class Counts:
-    to_host: int = 0  # copies from the device: .cpu(), .tolist(), torch.save and so on
+    """What a block has cost in copies and waits.
+
+    `to_host` counts copies from the device, such as `.cpu()` and `.tolist()`, and `items` reads such as `.item()`.
+    `implicit_syncs` counts ops for whose result the host must wait. `ops` is by overload, as in `"aten::add.Tensor"`.
+    """
+
+    to_host: int = 0
     to_host_bytes: int = 0
     to_device: int = 0
     to_device_bytes: int = 0
-    items: int = 0  # .item(), float(t), bool(t)
-    implicit_syncs: int = 0  # ops whose result's shape or value the host must wait for
-    ops: Counter[str] = dataclasses.field(default_factory=Counter, repr=False)  # such as ops["aten::add.Tensor"]
+    items: int = 0
+    implicit_syncs: int = 0
+    ops: Counter[str] = dataclasses.field(default_factory=Counter, repr=False)
 
 
 @contextlib.contextmanager

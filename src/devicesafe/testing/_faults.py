@@ -25,7 +25,9 @@ _INNER = {"aten::scaled_dot_product_attention": "aten.bmm, or the fused op", "at
 
 @dataclasses.dataclass
 class Fault:
-    calls: int = 0  # assert on this: a fault that never fired proves nothing
+    """A planted fault. Assert on its `calls`: a fault that never fired proves nothing."""
+
+    calls: int = 0
 
 
 @contextlib.contextmanager
