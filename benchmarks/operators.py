@@ -5,11 +5,15 @@ the sample's outputs or gradients. It is silent if the report blames nothing, an
 """
 
 import contextlib
+import faulthandler
 import functools
+import json
 import re
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import devicesafe
-from benchmarks.timing import Row, answer, child
+from benchmarks.timing import Row, child
 from devicesafe import testing
 from devicesafe._compat import samples
 from devicesafe._ops import spec_of
@@ -113,11 +117,14 @@ def _largest_sample(entry: Any, dtype: torch.dtype) -> samples.Sample:
     return max(samples.samples_of(entry, dtype), key=size)
 
 
-def _outcomes(dtype: str, pattern: str = "") -> Counter[str]:
-    counts: Counter[str] = Counter()
+def _try_all(dtype: str, journal: Path, pattern: str = "") -> None:
+    """Note how each fault fares. A wrong index can end the process, and the next one goes on behind it."""
     spoils = {"scale": functools.partial(scaled, SCALES[dtype]), "one element": one_wrong_element, "zeros": zeros}
-    seen: set[Any] = set()
-    for name, entry in samples.operators().items():
+    done = _read(journal)
+    names = list(samples.operators())
+    last = max((names.index(name) for name, _ in done.values()), default=0)
+    for name in names[last:]:
+        entry = samples.operators()[name]
         if not (re.search(pattern, name) and samples.supports(entry, getattr(torch, dtype))):
             continue
         try:
@@ -127,36 +134,55 @@ def _outcomes(dtype: str, pattern: str = "") -> Counter[str]:
                 continue  # it draws random numbers
         except Exception:
             continue  # the device lacks it
-        new = [(op, position) for op, count in results.counts.items() if op not in seen for position in range(count)]
-        seen |= set(results.counts)
-        for op, position in new:
-            for kind, spoil in spoils.items():
-                try:
-                    values, report = run(sample, audited_with(op, kernel_with(spoil, position)))
-                except Exception:
-                    continue  # a fault that raises is not silent
-                if _same(values, right):
-                    continue
-                is_listed = any(op._schema.name in line for line in report.unchecked)
-                outcome = "named" if report.faults + report.unconfirmed else "listed" if is_listed else "silent"
-                counts[outcome] += 1
-                if outcome == "silent":
-                    print(f"  {dtype} {name}: {kind} in result {position} of {op}", file=sys.stderr)
-    return counts
+        faults = [(op, at, kind) for op, count in results.counts.items() for at in range(count) for kind in spoils]
+        for op, position, kind in faults:
+            if (fault := f"{kind} in result {position} of {op}") not in done:
+                for outcome in _trial(sample, right, op, kernel_with(spoils[kind], position)):
+                    done[fault] = [name, outcome]
+                    with journal.open("a") as file:
+                        print(json.dumps([fault, name, outcome]), file=file)
+
+
+def _trial(sample: samples.Sample, right: list[Tensor], op: Any, kernel: Callable[..., Any]) -> Iterator[str]:
+    """Yield, before each stage, the outcome that holds if the trial ends there."""
+    yield "no effect, or a crash without devicesafe"
+    try:
+        if _same(run(sample, testing.inject(op, kernel))[0], right):
+            return
+    except Exception:
+        return
+    yield "crashed"
+    report = run(sample, audited_with(op, kernel))[1]
+    is_listed = any(op._schema.name in line for line in report.unchecked)
+    yield "named" if report.faults + report.unconfirmed else "listed" if is_listed else "silent"
+
+
+def _read(journal: Path) -> dict[str, list[str]]:
+    lines = journal.read_text().splitlines() if journal.exists() else []
+    return {fault: rest for fault, *rest in map(json.loads, lines)}
 
 
 def operators() -> Iterator[Row]:
     for dtype, target in TARGETS.items():
-        named, listed, silent = answer(child(__name__, dtype))
-        total = named + listed + silent
-        detail = f"{silent:.0f} of {total:.0f}; {named:.0f} named, {listed:.0f} listed as unchecked"
-        yield Row(f"% of planted {dtype} faults that are silent", 100 * silent / total, target, detail)
+        with tempfile.TemporaryDirectory() as folder:
+            journal, before = Path(folder, "journal"), -1
+            while child(__name__, dtype, journal).wait() != 0:
+                if before == (before := len(_read(journal))):
+                    raise SystemExit("The trials make no progress.")
+            outcomes = _read(journal)
+        for fault, (name, outcome) in outcomes.items():
+            if outcome in ("silent", "crashed"):
+                print(f"  {dtype}, {outcome}: {fault}, in a sample of {name}", file=sys.stderr)
+        counts = Counter(outcome for _, outcome in outcomes.values())
+        total = sum(counts[each] for each in ("named", "listed", "silent", "crashed"))
+        detail = f"{counts['silent']} of {total:,}; {counts['named']:,} named, {counts['listed']} listed as unchecked"
+        yield Row(f"% of planted {dtype} faults that are silent", 100 * counts["silent"] / total, target, detail)
 
 
 if __name__ == "__main__":
     from benchmarks.__main__ import quieten
 
     quieten()
+    faulthandler.enable()
     testing.simulate_mps()
-    counted = _outcomes(*sys.argv[1:])
-    print(counted["named"], counted["listed"], counted["silent"])
+    _try_all(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

@@ -26,3 +26,11 @@ def linear_1x1(real, x, grad, weight, wanted):
 
 def no_op_if_strided(real, tensor, *args, **kwargs):
     return real(tensor, *args, **kwargs) if tensor.is_contiguous() else tensor
+
+
+def biased_variance(real, x, weight, bias, mean, variance, training, momentum, eps):
+    """The fault of batch norm on xla."""
+    kept = variance * (1 - momentum)
+    result = real(x, weight, bias, mean, variance, training, momentum, eps)
+    variance.sub_((variance - kept) * x.shape[1] / x.numel())
+    return result

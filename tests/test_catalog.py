@@ -25,7 +25,8 @@ def test_ids_are_unique_and_every_probe_has_its_entry():
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_each_entry_is_whole(rule):
     assert all((rule.fix, rule.evidence, rule.checked, rule.phases, rule.condition, rule.trigger, rule.reported))
-    assert rule.sources and all(source.startswith("https://") for source in rule.sources)
+    assert rule.sources or rule.evidence == "measured"  # nobody else has reported it
+    assert all(source.startswith("https://") for source in rule.sources)
     assert set(rule.related) <= set(RULES)
     assert rule.ops or rule.remedy in ("warn", "wrap", "patch")
     assert rule.advice or rule.remedy != "warn"

@@ -8,9 +8,10 @@ import torch
 import devicesafe
 from devicesafe import testing
 from devicesafe._catalog import loader, probes, probing
-from devicesafe._compat import dispatcher
+from devicesafe._compat import dispatcher, modules
 from devicesafe._dispatch.call import Call, map_leaves
 from devicesafe._patches import replaced
+from tests.faults import biased_variance
 from tests.helpers import aten, scaled
 
 pytestmark = pytest.mark.once
@@ -133,6 +134,14 @@ SPECIAL = {
     **dict.fromkeys(
         ("fused-sgd-skipped-first-step", "muon-bf16-momentum", "nll-loss2d-fp16-mean"), (devicesafe.guard, NOTHING, CPU)
     ),
+    **dict.fromkeys(
+        ("cpu-fused-sgd-half", "cpu-embedding-bag-frequency", "cpu-matrix-exp-half", "cpu-long-norm"),
+        (devicesafe.guard, NOTHING, CPU),
+    ),
+    "cpu-encoder-fast-path-bias": (modules.no_transformer_fast_path, NOTHING, CPU),
+    "inductor-recomputed-dropout": (lambda: compiled(1), NOTHING, CPU),
+    "xla-diagonal": (NOTHING, lambda: testing.inject(aten.diagonal_copy, scaled(2)), MPS),
+    "xla-batch-norm-running-variance": (NOTHING, lambda: testing.inject(aten.native_batch_norm, biased_variance), MPS),
     "cpu-inductor-attention-permuted-key": (lambda: compiled(1), NOTHING, CPU),
     **{
         name: (NOTHING, attention, MPS)

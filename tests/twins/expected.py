@@ -9,7 +9,7 @@ OTHER_VALUES = {
 }
 # (op, precision): the CPU's own kernel, which simulated mps runs too. `test_twins.py` confirms each without devicesafe.
 REAL_FAULTS = {("aten::linalg_matrix_exp", "fp16"), ("aten::linalg_matrix_exp", "bf16")}
-REAL_FAULTS_OF_XLA = {"aten::elu_backward", "aten::diagonal_copy", "aten::diagonal_backward"}
+REAL_FAULTS_OF_XLA = {"aten::elu_backward", "aten::diagonal_copy", "aten::diagonal_backward", "aten::native_batch_norm"}
 
 
 def rounds_differently(case):

@@ -87,7 +87,7 @@ def sweep(
         raise InputError(f"The sweep cannot write to {folder} ({brief(error)}). Choose another with --out.") from None
     catalog = [str(path) for path in _config.catalog_paths(config)]
     plan = worker.Plan(str(chosen), pattern, list(dtypes), most_samples, list(config.ignore), catalog)
-    found, total = summary.Summary(str(hosts.current(chosen))), None
+    found, total = summary.Summary(str(hosts.current(chosen)), index.RuleIndex(config).rules), None
     with ProgressLine("sweeping") as progress, contextlib.suppress(KeyboardInterrupt):
         for each in worker.outcomes(plan):
             found.add(each)
@@ -96,7 +96,7 @@ def sweep(
         if total is None:
             raise InputError(f"No operator's name matches {pattern!r} in {' or '.join(dtypes)}.")
     report = found.report(total or 0)
-    summary.save(report, folder)
+    summary.save(report, list(found.entries.values()), folder)
     return report
 
 

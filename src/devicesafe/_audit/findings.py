@@ -169,7 +169,10 @@ class BlockAudit:
         call, verdict = failure.checked.call, failure.checked.verdict
         is_fault = verdict.status == "fault"
         match = self._context.rules.match(call.name, call.arguments, call.device, in_metric=True, probe=False)
-        made = None
+        made, remedy = None, _REMEDY
+        if match is not None and match.status.is_proven:
+            repairs = "The callbacks and guard() repair it." if match.rule.can_repair else ""
+            remedy = f"{repairs} {match.rule.advice}".strip()
         if is_fault:
             with contextlib.suppress(Exception):
                 made = reproducer.make(failure)
@@ -187,7 +190,7 @@ class BlockAudit:
             allowed=verdict.allowed,
             location=failure.site.line,
             inputs=call.describe(),
-            remedy=_REMEDY if made else None,
+            remedy=remedy if made else None,
             reproducer=made.script if made else None,
             catalog_entry=made.entry if made else None,
         )

@@ -155,11 +155,21 @@ def _entry(failure: FailedCheck, name: str, remedy: Attempt | None) -> str:
         "ops": [call.name.removeprefix("aten::")],
         "summary": escape_controls(f"{call.name} is wrong in {failure.site.phase}: {failure.checked.verdict}"),
         "torch": f"=={facts.torch.partition('+')[0]}",
-        "remedy": remedy if remedy not in (None, "none") else "warn" if call.device.type == "cpu" else "cpu",
+        "remedy": remedy if remedy not in (None, "none") else _likely_remedy(call),
         "evidence": "measured",
         "condition": f"Seen with {call.describe()}, on {facts}.",
     }
     if call.tensors and call.tensors[0].dtype in copies.HALF and call["self"] is call.tensors[0]:
-        fields["when"] = f"self.dtype == '{dtype_name(call.tensors[0].dtype)}'"
+        dtype = dtype_name(call.tensors[0].dtype)
+        fields |= {"id": f"{fields['id']}-{dtype}", "when": f"self.dtype == '{dtype}'"}
     body = "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items())
     return f"format = 1\n\n[[fault]]\n{body}checked = {datetime.date.today()}\n"
+
+
+def _likely_remedy(call: Call) -> Attempt:
+    """Choose a remedy without trying it. A run that uses the rule checks the remedy's result."""
+    if call.device.type != "cpu":
+        return "cpu"
+    if any(tensor.dtype in copies.HALF for tensor in call.tensors):
+        return "upcast"
+    return "warn" if all(tensor.is_contiguous() for tensor in call.tensors) else "contiguous"

@@ -11,6 +11,7 @@ from devicesafe._audit.auditor import FailedCheck
 from devicesafe._audit.ledger import Ledger
 from devicesafe._config import sources
 from devicesafe._context import RunContext
+from devicesafe._dispatch.call import Call
 from devicesafe._dispatch.mode import suspended
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
@@ -46,6 +47,10 @@ def blames_the_cpu(context: RunContext, ledger: Ledger, failure: FailedCheck) ->
         match = context.rules.match(call.name, as_reference.arguments, CPU, in_metric=False)
     if match is None or not match.status.is_proven or match.rule.device != "cpu":
         return False
+    needs_repair, inputs = spec_of(call.op).needs_repair.get(match.rule.id), failure.checked.inputs
+    with suspended(hide_ops=True):
+        if needs_repair is not None and inputs is not None and not needs_repair(inputs, Call.run):
+            return False
     message = (
         f"{call.name} on {call.device.type} differs from the CPU's, and the CPU is the one to doubt. {match.explain()} "
         f"The result of {call.device.type} is kept."

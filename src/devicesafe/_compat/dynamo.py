@@ -143,6 +143,12 @@ def rewriting_backend() -> Callable[..., object]:
     return aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
 
 
+def recomputing_everything() -> AbstractContextManager[object] | None:
+    """Return a block in which compiled code saves no activations, or None if this torch has no such setting."""
+    config = importlib.import_module("torch._functorch.config")
+    return config.patch(activation_memory_budget=0) if hasattr(config, "activation_memory_budget") else None
+
+
 # ---- hooks ---------------------------------------------------------------------------------------------------------
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from devicesafe._dispatch.call import Call
+from devicesafe._dispatch.call import Call, Kernel
 from devicesafe._ops import common
 from devicesafe._ops.spec import Cut, Round, Shapes, aligned, of_full_rank, rank_of, register
 
@@ -113,6 +113,11 @@ def _scratch_bytes(call: Call, shapes: Shapes) -> int:
     return _SCRATCH_PER_SCORE * min(scores, _SCORES_AT_ONCE)
 
 
+def _mask_is_a_bias(call: Call, kernel: Kernel) -> bool:
+    """Return whether the mask holds values that neither keep a position as it is nor hide it."""
+    return bool(((call["mask"] != 0) & (call["mask"] > -100)).any())
+
+
 _ATTEND = """\
     def attend(q, k, v):
         mask = {mask}
@@ -136,3 +141,4 @@ for _name in NAMES:
         forward=f"aten::{_name}",
         reproducer=_ATTEND + "    return gradients(attend, [{query}, {key}, {value}], [t[0]])",
     )
+register("_transformer_encoder_layer_fwd", needs_repair={"cpu-encoder-fast-path-bias": _mask_is_a_bias})

@@ -125,7 +125,7 @@ for _name in ("nll_loss", "nll_loss2d"):
         uses_tf32="never",
         remedies={"upcast": common.by_reference},
     )
-register("nll_loss2d_forward", needs_repair=_overflows)
+register("nll_loss2d_forward", needs_repair={"nll-loss2d-fp16-mean": _overflows})
 register(
     "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits mse_loss_backward "
     "smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from devicesafe._dispatch import copies
-from devicesafe._dispatch.call import Call
+from devicesafe._dispatch.call import Call, Kernel
 from devicesafe._ops import common
 from devicesafe._ops.spec import (
     Axis,
@@ -61,6 +61,39 @@ def _saved_statistics_fit(call: Call, outputs: list[Tensor]) -> Iterator[Identit
         spread * (variance + eps).sqrt(),
         torch.ones_like(size),
     )
+    if _follows_biased_variance(call, variance, outputs[-1]):
+        claim = "its running variance follows the biased variance, and should follow the unbiased one"
+        yield Identity(claim, outputs[-1], outputs[-1] + _bias_of(call, variance), is_exact=True)
+
+
+def _momentum(call: Call) -> float:
+    return call["exponential_average_factor"] if call["momentum"] is None else call["momentum"]
+
+
+def _bias_of(call: Call, variance: Tensor) -> Tensor:
+    """Return what the running variance loses in one step if the batch's variance is the biased one."""
+    return _momentum(call) * variance / max(call["input"].numel() // len(variance) - 1, 1)
+
+
+def _follows_biased_variance(call: Call, variance: Tensor, running: Tensor) -> bool:
+    """Detect that one mistake by its exact size. In a large batch it is smaller than a long sum's rounding error."""
+    old = call["running_var"]
+    if old is None or not isinstance(running, Tensor) or running.shape != old.shape or len(old) < 2:
+        return False
+    if any(torch.equal(running, running.to(dtype).double()) for dtype in copies.HALF):
+        return False
+    bias, biased = _bias_of(call, variance), old + _momentum(call) * (variance - old)
+    is_visible = bias > 16 * torch.finfo(torch.float32).eps * biased.abs()
+    return int(is_visible.sum()) >= 2 and bool(((running - biased).abs() < bias / 8)[is_visible].all())
+
+
+def _unbiased_running_variance(call: Call, kernel: Kernel) -> object:
+    """Be the remedy for a kernel that follows the biased variance. Its own result is returned."""
+    x, running = call["input"], call["running_var"]
+    kept = running * (1 - _momentum(call))
+    result = kernel(call)
+    running.copy_(running + (running - kept) / max(x.numel() // x.shape[1] - 1, 1))
+    return result
 
 
 def _batch_norm_backward(call: Call, rounded: Round) -> object:
@@ -157,6 +190,7 @@ _BATCH_NORMS = (
 _NORM = "    norm = lambda x, w: F.batch_norm(x, None, None, w, training=True, eps={epsilon})  # noqa: E731\n"
 
 register(_BATCH_NORMS, compared=lambda call: [0], identities=_saved_statistics_fit)
+register("native_batch_norm", remedies={"patch": _unbiased_running_variance})
 register("native_batch_norm_backward", reference=_batch_norm_backward)
 register(
     f"{_BATCH_NORMS} native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward "

@@ -52,6 +52,8 @@ register(
     float32_arguments=("grad_scale", "found_inf", "inv_scale", "state_steps"),
 )
 register("_amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_", depends_on_dtype=True)
-register("_fused_sgd_", remedies={"patch": _patched_sgd}, needs_repair=_sgd_needs_repair)
+register(
+    "_fused_sgd_", remedies={"patch": _patched_sgd}, needs_repair={"fused-sgd-skipped-first-step": _sgd_needs_repair}
+)
 register("_foreach_zero", makes_constants=True)
 register("_foreach_norm _foreach_max", uses_tf32="never", acts_on_each=True)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from devicesafe._dispatch.call import Call, leaves
+from devicesafe._dispatch.call import Call, Kernel, leaves, map_leaves
 from devicesafe._ops.spec import Axis, Cut, Fold, Key, Shapes, of_full_rank, rank_of, register
 
+_NORM_PIECE = 1 << 18  # elements
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("sum", "nansum", "mean", "count_nonzero"), torch.add),
     **dict.fromkeys(("amax", "max", "_foreach_max", "any"), torch.maximum),
@@ -47,6 +48,22 @@ def _across_the_other_dims(call: Call, shapes: Shapes) -> list[Cut]:
     return [Cut(axes, fold=_fold(call, [dict.fromkeys(inputs, dim) for dim in sorted(along)]))]
 
 
+def _norm_in_pieces(call: Call, kernel: Kernel) -> object:
+    """Take the norm of the norms of short pieces, where it is of a whole tensor."""
+
+    def condensed(tensor: Tensor) -> Tensor:
+        if tensor.numel() <= _NORM_PIECE:
+            return tensor
+        pieces = tensor.reshape(-1).split(_NORM_PIECE)
+        norms = torch.stack([torch.linalg.vector_norm(piece, call["ord"], dtype=call["dtype"]) for piece in pieces])
+        return norms.view(-1, *[1] * (tensor.dim() - 1))
+
+    x = call["self"]
+    if call["ord"] == 0 or (call["dim"] and len(call["dim"]) < x.dim()):
+        return kernel(call)
+    return kernel(call.replace(self=map_leaves(x, condensed)))
+
+
 def _sorted_if_need_be(call: Call, result: Tensor) -> Tensor:
     return result if call["sorted"] or result.dim() == 0 else result.sort(call["dim"]).values
 
@@ -62,6 +79,7 @@ register(
     "_foreach_norm _foreach_max",
     cuts=_across_the_other_dims,
 )
+register("linalg_vector_norm _foreach_norm", remedies={"split": _norm_in_pieces})
 register("dot", cuts=lambda call, shapes: [Cut([], fold=Fold([{"self": 0, "tensor": 0}]))])
 register("argmax argmin", ties="indices")
 register("sort topk max min median nanmedian mode kthvalue cummax cummin", ties="values and indices")

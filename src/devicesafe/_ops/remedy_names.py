@@ -21,7 +21,7 @@ REMEDIES: dict[Remedy, Description] = {
         "computes attention with the math backend, on the device", "several kernels in place of one"
     ),
     "unfused": Description("composes the op from simpler ones, on the device", "several kernels in place of one"),
-    "split": Description("does the long matmul in pieces, on the device", "several shorter matmuls"),
+    "split": Description("does the long sum in pieces, on the device", "several kernels in place of one"),
     "patch": Description("works around it in place", "next to nothing"),
     "wrap": Description("keeps the metric in float32 or better, once it is wrapped", "next to nothing"),
     "warn": Description("cannot repair it", "nothing"),

@@ -57,6 +57,7 @@ class Identity(NamedTuple):
     claim: str
     left: Tensor
     right: Tensor
+    is_exact: bool = False  # the op's record has made sure that rounding does not explain the difference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,8 @@ class OpSpec:
 
     # ---- how it is repaired and reported
     remedies: Mapping[Remedy, Callable[[Call, Kernel], object]] = dataclasses.field(default_factory=dict)
-    needs_repair: Callable[[Call, Kernel], bool] | None = None  # for a call that meets a built-in rule's conditions
+    # By the id of a built-in rule: what its condition cannot ask of a call, such as its values.
+    needs_repair: Mapping[str, Callable[[Call, Kernel], bool]] = dataclasses.field(default_factory=dict)
     repaired_above_autograd: bool = False  # where it can be; with dropout, any op that has a backward op must be
     reproducer: str | None = None  # the body of a reproducer's `run`, with the arguments as format fields
 

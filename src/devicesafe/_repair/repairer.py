@@ -198,13 +198,15 @@ class Repairer:
     def _run_listed(self, fault: ListedFault, call: Call, kernel: Kernel, above_autograd: bool) -> object:
         match, notice = fault.match, fault.notice
         self.compiled.note_call(match)
+        if not _needs_repair(match.rule, call, kernel):
+            if match.status.is_proven:
+                self._ops.keep(match.op, call.device.type)
+            return kernel(call)
         if not match.status.is_proven:
             notice.say_unconfirmed()
             self._ops.note_miss(call.name, call.device)
             return kernel(call)
         self._ops.keep(match.op, call.device.type)
-        if match.rule.builtin and not _needs_repair(call, kernel):
-            return kernel(call)
         if self._context.config.on_fault != "repair":
             notice.say_left()
             return kernel(call)
@@ -301,8 +303,8 @@ def _state_key(backward: str, call: Call) -> tuple[str, torch.device, Signature]
     return backward, call.device, size_class_of(call[spec_of(call.op).main_argument])
 
 
-def _needs_repair(call: Call, kernel: Kernel) -> bool:
-    needs_repair = spec_of(call.op).needs_repair
+def _needs_repair(rule: Rule, call: Call, kernel: Kernel) -> bool:
+    needs_repair = spec_of(call.op).needs_repair.get(rule.id) if rule.builtin else None
     if needs_repair is None:
         return True
     with suspended(hide_ops=True):

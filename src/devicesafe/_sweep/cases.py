@@ -16,11 +16,13 @@ from devicesafe._audit.findings import BlockAudit
 from devicesafe._compat import devices, samples
 from devicesafe._compat.samples import Sample
 from devicesafe._context import RunContext
-from devicesafe._placement import fits
+from devicesafe._dispatch.mode import suspended
+from devicesafe._placement import CPU, fits
 from devicesafe._reports.report import Report
 from devicesafe._text import brief
 
 MAX_ELEMENTS = 1 << 20  # of a sample's tensor
+Work = Callable[[], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +47,15 @@ def cases(pattern: str, dtypes: Sequence[str]) -> list[Case]:
     return [Case(name, dtype) for name, dtype in pairs if samples.supports(entries[name], getattr(torch, dtype))]
 
 
-def works_of(case: Case, device: torch.device, most: int) -> Iterator[tuple[Sample, Callable[[], None]]]:
-    """Yield up to `most` samples from all over the case's, each with a function that runs it on the device."""
+def works_of(case: Case, device: torch.device, most: int) -> Iterator[tuple[Work, Work]]:
+    """Yield up to `most` samples from all over the case's, each as work for the device and for the CPU."""
     torch.manual_seed(0)
     found = list(samples.samples_of(samples.operators()[case.operator], getattr(torch, case.dtype)))
     for number, sample in enumerate(found[:: -(-len(found) // most) or 1]):
         tensors = _trees.tensors((sample.args, sample.kwargs))
         if all(t.layout is torch.strided and t.numel() <= MAX_ELEMENTS and fits(t.dtype, device) for t in tensors):
-            yield sample, _work(sample, device, is_strided=number % 2 == 1)
+            is_strided = number % 2 == 1 and device.type not in devices.LAZY
+            yield _work(sample, device, is_strided), _work(sample, CPU, is_strided)
 
 
 def run(case: Case, device: torch.device, most: int, context: RunContext) -> Outcome:
@@ -61,25 +64,25 @@ def run(case: Case, device: torch.device, most: int, context: RunContext) -> Out
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         works = list(works_of(case, device, most))
-        failed: list[tuple[Sample, Exception]] = []
+        failed: list[tuple[Work, Exception]] = []
         with BlockAudit(outcome.report, context, device_type=device.type, remembers=False).active():
-            for sample, work in works:
+            for work, on_cpu in works:
                 try:
                     work()
                     outcome.samples += 1
                 except Exception as error:
-                    failed.append((sample, error))
-        for sample, refusal in failed[:1]:
+                    failed.append((on_cpu, error))
+        for on_cpu, refusal in failed[:1]:
             with contextlib.suppress(Exception):
-                _work(sample, torch.device("cpu"), is_strided=False)()
+                on_cpu()
                 outcome.refusal = brief(refusal)
     return outcome
 
 
-def _work(sample: Sample, device: torch.device, is_strided: bool) -> Callable[[], None]:
+def _work(sample: Sample, device: torch.device, is_strided: bool) -> Work:
     def place(tensor: Tensor) -> Tensor:
         placed = tensor.detach().to(device, copy=True)
-        if is_strided and device.type not in devices.LAZY and tensor.is_floating_point() and tensor.dim() > 0:
+        if is_strided and tensor.is_floating_point() and tensor.dim() > 0:
             placed = torch.stack([placed, placed], -1)[..., 1]  # with gaps and an offset, which kernels often forget
         return placed.requires_grad_(tensor.requires_grad)
 
@@ -91,7 +94,8 @@ def _work(sample: Sample, device: torch.device, is_strided: bool) -> Callable[[]
         outputs = [each for each in _trees.tensors(sample.function(*args, **kwargs)) if each.requires_grad]
         inputs = [each for each in _trees.tensors((args, kwargs)) if each.requires_grad]
         if outputs and inputs:
-            gradients = [torch.randn(each.shape).to(each.dtype).to(each.device) for each in outputs]
+            with suspended(hide_ops=True):
+                gradients = [torch.randn(each.shape).to(each.dtype).to(each.device) for each in outputs]
             torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
 
     return work

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ from devicesafe._ops import spec_of
 from devicesafe._ops.spec import Identity
 from devicesafe._text import percent
 from devicesafe._verify.references import Outputs, References, is_inexact, widened
-from devicesafe._verify.verdict import Verdict, unchecked
+from devicesafe._verify.verdict import Verdict, unchecked, wrong
 
 # Of a tensor's largest value. Iterative solvers stop some thousands of roundings short, and a wrong index or factor
 # is off by about the whole of it.
@@ -31,18 +29,20 @@ def judge_identities(call: Call, actual: Outputs, references: References) -> lis
         return []  # the compared results say that such inputs prove nothing
     wide = call.map(widened)
 
-    def residuals(outputs: Callable[[], Outputs]) -> dict[str, float]:
-        results = [widened(item) if isinstance(item, Tensor) else item for item in outputs()]
-        return {identity.claim: _residual(identity) for identity in identities(wide, results)}
+    def claims(outputs: Outputs) -> list[Identity]:
+        return list(identities(wide, [widened(item) if isinstance(item, Tensor) else item for item in outputs]))
 
+    made = claims(actual)
+    if broken := next((each for each in made if each.is_exact and _residual(each) > 0), None):
+        return [wrong(f"{broken.claim}, which puts it {percent(_residual(broken))} off in this call")]
     allowed = max(_LEAST_ALLOWED, _ALLOWED_ROUNDINGS * references.eps(references.coarsest))
-    found = residuals(lambda: actual)
+    found = {identity.claim: _residual(identity) for identity in made}
     if not found:
         return []
     claim = max(found, key=found.__getitem__)
     if found[claim] <= allowed:
         return [Verdict("ok", is_all_zeros=not any(tensor.any() for tensor in call.tensors))]
-    on_cpu = residuals(lambda: references.own_dtype).get(claim, 0.0)
+    on_cpu = next((_residual(each) for each in claims(references.own_dtype) if each.claim == claim), 0.0)
     if on_cpu > allowed / 4 and found[claim] <= _FAR_WORSE * on_cpu:
         return [
             unchecked(Code.OP_INCONCLUSIVE, f"{claim}, which on these inputs the CPU's kernel does not achieve either")

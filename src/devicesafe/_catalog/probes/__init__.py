@@ -17,7 +17,8 @@ __all__ = ["NAMES", "SLOW", "CannotRun", "get"]
 
 _MODULES = (attention, compiled, layers, metrics, tensors, training)  # importing them fills the registry
 NAMES = tuple(sorted(REGISTRY))
-SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "tm-")))  # they take many seconds
+# They take many seconds.
+SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "inductor-", "tm-")))
 
 
 def get(name: str) -> Callable[[torch.device], str | None]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from devicesafe._catalog.probes._tools import Device, gradients, mismatch, noise, probe
-from devicesafe._compat.dynamo import rewriting_backend
+from devicesafe._catalog.probes._tools import CannotRun, Device, gradients, mismatch, noise, probe
+from devicesafe._compat import dynamo
+from devicesafe._torch_state import kept_random_streams
 
 
 def _against_eager(
@@ -65,5 +66,17 @@ def cpu_inductor_attention_permuted_key(device: Device) -> str | None:
     inputs = [noise(2, 8, 8, 32, seed=seed) for seed in range(3)]
     # The fault is in a graph rewrite, so there is no need to wait for a C++ compiler.
     placed = [tensor.to(device) for tensor in inputs]
-    found = torch.compile(attend, backend=rewriting_backend())(*placed)
+    found = torch.compile(attend, backend=dynamo.rewriting_backend())(*placed)
     return mismatch("compiled attention with a permuted key", found, attend(*placed), 0.02)
+
+
+@probe
+def inductor_recomputed_dropout(device: Device) -> str | None:
+    if (recomputing := dynamo.recomputing_everything()) is None:
+        raise CannotRun("this torch has no activation_memory_budget")
+    x = torch.ones(256).to(device).requires_grad_()
+    # The fault is in the split into forward and backward, so there is no need to wait for a C++ compiler.
+    with recomputing, kept_random_streams(device):
+        out = torch.compile(lambda each: F.dropout(each, 0.5), backend="aot_eager_decomp_partition")(x)
+        (gradient,) = torch.autograd.grad(out.sum(), x)
+    return mismatch("the gradient through a compiled dropout", gradient, out)

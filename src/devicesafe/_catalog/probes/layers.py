@@ -211,3 +211,28 @@ def rocm_mi200_denormals(device: Device) -> str | None:
 def xla_bf16_precision(device: Device) -> str | None:
     x = torch.eye(8) * (1 + 2**-8)
     return mismatch("a squared diagonal matrix", x.to(device) @ x.to(device), x.double() @ x.double(), 1e-4)
+
+
+@probe
+def cpu_embedding_bag_frequency(device: Device) -> str | None:
+    weight, bag = torch.ones(5, 1).to(device).requires_grad_(), torch.tensor([[0, 0, 0, 2, 4]]).to(device)
+    F.embedding_bag(bag, weight, scale_grad_by_freq=True, mode="sum").sum().backward()
+    return mismatch("a bag's gradient, scaled by frequency", weight.grad, torch.tensor([[1.0], [0], [1], [0], [1]]))
+
+
+@probe
+def cpu_encoder_fast_path_bias(device: Device) -> str | None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).to(device).eval()
+    x, bias = noise(2, 5, 8).to(device), noise(5, 5).triu(1).to(device)
+    with torch.no_grad():
+        found = layer(x, bias)
+    return mismatch("an encoder layer's output under no_grad", found, layer(x, bias))
+
+
+@probe
+def xla_batch_norm_running_variance(device: Device) -> str | None:
+    mean, variance = torch.zeros(1).to(device), torch.ones(1).to(device)
+    F.batch_norm(torch.tensor([[0.0], [2.0]]).to(device), mean, variance, training=True, momentum=1.0)
+    return mismatch("the running variance after a batch of 0 and 2", variance, torch.tensor([2.0]))

@@ -185,3 +185,20 @@ def cuda_maximum_narrow_out(device: Device) -> str | None:
         return torch.maximum(a, b, out=torch.empty_like(a))
 
     return against_cpu("maximum into uint8", device, run, torch.arange(10, 20, dtype=torch.uint8), torch.arange(-5, 5))
+
+
+@probe
+def cpu_matrix_exp_half(device: Device) -> str | None:
+    return against_cpu("a bfloat16 matrix_exp", device, torch.linalg.matrix_exp, torch.full((3, 3), 0.3).bfloat16())
+
+
+@probe
+def cpu_long_norm(device: Device) -> str | None:
+    block = torch.rand(1 << 20, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    found = torch.linalg.vector_norm(block.to(device).repeat(129))
+    return mismatch("the norm of 135 million values", found, block.double().norm() * 129**0.5)
+
+
+@probe
+def xla_diagonal(device: Device) -> str | None:
+    return against_cpu("a diagonal of a 3-D tensor", device, lambda x: torch.diagonal_copy(x, 2), noise(5, 5, 5))

@@ -73,6 +73,16 @@ def fused_sgd_skipped_first_step(device: Device) -> str | None:
 
 
 @probe
+def cpu_fused_sgd_half(device: Device) -> str | None:
+    from torch.optim.sgd import sgd
+
+    weight = torch.ones(256, dtype=torch.bfloat16).to(device)
+    options: dict[str, Any] = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.5, "dampening": 0.0, "nesterov": False}
+    sgd([weight], [torch.ones_like(weight)], [None], fused=True, maximize=False, **options)
+    return mismatch("a bfloat16 weight after a step of fused SGD", weight, torch.full((256,), 0.5))
+
+
+@probe
 def muon_bf16_momentum(device: Device) -> str | None:
     if not workarounds.HAS_MUON:
         raise CannotRun("this torch has no Muon")
