@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import devicesafe
+from devicesafe._repair import found
 from tests.leaks import leaks
 
 FOLDERS = {"simulated": "--simulated", "back_ends": "--device"}
@@ -63,6 +64,7 @@ def clean_slate(tmp_path, monkeypatch, cache_home):
     for name in ("lightning", "lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     devicesafe.events(clear=True)
+    found.forget()
     torch.manual_seed(0)
     yield
     assert torch.get_default_dtype() == torch.float32

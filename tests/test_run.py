@@ -184,3 +184,30 @@ def test_training_on_simulated_mps_is_audited_after_work_on_the_cpu(tmp_path):
     path = script(tmp_path, LOOP.replace('train("mps") - train("cpu")', 'train("cpu") - train("mps")'))
     done = python(*RUN, path, env={"PYTHONPATH": str(ROOT)})
     assert "[repair]" in done.stderr and "aten::tanh_backward" in done.stderr and "steps audited" in done.stderr
+
+
+@pytest.mark.once
+@pytest.mark.skipif(sys.platform != "linux", reason="the simulated device needs Linux")
+def test_the_loss_and_generate_are_audited_too(tmp_path):
+    body = """
+    import torch, transformers
+    from devicesafe import testing
+    from tests.helpers import aten, scaled
+    testing.simulate_mps()
+
+    def work(device):
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, initializer_range=1.0)
+        model, words = transformers.GPT2LMHeadModel(config).to(device).eval(), torch.randint(50, (2, 6)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loss = torch.nn.functional.cross_entropy(model(words).logits.flatten(0, 1), words.flatten())
+        loss.backward()
+        optimizer.step()
+        return round(loss.item(), 3), model.generate(words, max_new_tokens=4, pad_token_id=0).tolist()
+
+    with testing.inject(aten._log_softmax, scaled(2)), testing.inject(aten.argmax, scaled(0)):
+        print([ours == right for ours, right in zip(work("mps"), work("cpu"))])
+    """
+    path, env = script(tmp_path, body), {"PYTHONPATH": str(ROOT)}
+    assert python(path, env=env).stdout == "[False, False]\n"
+    assert python(*RUN, path, env=env).stdout == "[True, True]\n"

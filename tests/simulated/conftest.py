@@ -1,13 +1,6 @@
 import pytest
 
-from devicesafe._repair import found
 from devicesafe._verify import scan, slices, snapshot
-
-
-@pytest.fixture(autouse=True)
-def no_planted_fault_is_remembered():
-    yield
-    found.forget()
 
 
 @pytest.fixture

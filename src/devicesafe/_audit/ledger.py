@@ -52,6 +52,11 @@ class Record:
     modules: set[int] | None = None  # those in which a small call has been checked
 
     @property
+    def had_weak_inputs(self) -> bool:
+        """Whether other inputs might let it be judged."""
+        return self.gave_only_zeros or (self.gap is not None and self.gap.is_about_inputs)
+
+    @property
     def why_unchecked(self) -> Gap | None:
         if self.is_checked:
             return None
@@ -63,6 +68,7 @@ class Ledger:
         self._records: dict[Signature, Record] = {}
         self._gaps: dict[tuple[str, Gap], None] = {}
         self._op_tries: Counter[tuple[str, str]] = Counter()  # by op and kind of device
+        self._checked_ops: set[tuple[str, str]] = set()
         self._largest: dict[Signature, int] = {}  # the elements of the largest call that was checked, by kind
         self._phase: StepPhase = "forward"
         self._steps = 0
@@ -105,9 +111,12 @@ class Ledger:
     def novelty(self, record: Record, call: Call, site: CallSite) -> Novelty | None:
         """Return how much a check of this call would teach, or None if it is due none."""
         if not record.is_checked:
-            if record.tries >= MAX_TRIES:
+            # The first layers of a deep model may have gradients of zero, so go on trying, ever more seldom.
+            is_retry = record.had_weak_inputs and record.calls > MAX_TRIES and record.calls.bit_count() == 1
+            if record.tries >= MAX_TRIES and not is_retry:
                 return None
-            if self._op_tries[record.op, record.device_type] < MAX_TRIES:
+            op = (record.op, record.device_type)
+            if op not in self._checked_ops and (is_retry or self._op_tries[op] < MAX_TRIES):
                 return Novelty.OP
             return Novelty.KIND if _elements(call) > LARGER * self._largest.get(_kind(call), -1) else Novelty.SHAPE
         if record.tries >= MAX_TRIES + MAX_MODULES:
@@ -140,7 +149,7 @@ class Ledger:
             return
         record.is_checked = True
         record.is_in_part |= not checked.sees_all
-        self._op_tries[record.op, record.device_type] = MAX_TRIES
+        self._checked_ops.add((record.op, record.device_type))
         self._largest[_kind(call)] = max(self._largest.get(_kind(call), 0), _elements(call))
         if is_small:
             record.modules = (record.modules or set()) | {site.identity(call)}

@@ -106,4 +106,6 @@ class FailureResponse:
                 self._advice[op] = f"To report it, and a rule for it: {', '.join(map(str, paths))}"
             except Exception as error:
                 self._advice[op] = f"No reproducer could be written ({brief(error)})."
-        return self._advice[op]
+        if remedy is None:
+            return self._advice[op]
+        return f"Once this run ends the op is wrong again, except inside `with devicesafe.guard():`. {self._advice[op]}"
