@@ -8,7 +8,6 @@ import pytest
 from devicesafe._events import Code
 from tests.helpers import ROOT, python
 
-pytestmark = pytest.mark.once
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
     f"{page.name}:{number}": block
@@ -21,32 +20,47 @@ MODULES = (
 )
 
 
-@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def example(name):
+    """Composer's examples run on the stacks that have it, and the others once."""
+    return pytest.param(BLOCKS[name], id=name, marks=() if "from composer" in BLOCKS[name] else pytest.mark.once)
+
+
+@pytest.mark.parametrize("block", list(map(example, BLOCKS)))
 def test_the_manuals_examples(block):
-    if "simulate_mps" in block:
+    if "from composer" in block:
+        pytest.importorskip("composer")
+    if "simulate_mps" in block or "Trainer(" in block:
         assert python("-c", block).returncode == 0
     else:
         exec(block, {})
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", MODULES.split())
 def test_the_docstrings_examples(name):
     results = doctest.testmod(importlib.import_module(f"devicesafe.{name}"))
     assert results.attempted and not results.failed
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], file
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.text)
 def test_every_code_is_in_use_and_has_its_entry(code):
     assert f"\n### {code.text}\n" in (ROOT / "docs/event-codes.md").read_text(encoding="utf-8")
     assert any(re.search(rf"Code\.{code.name}\b", source) for source in SOURCES)
 
 
+@pytest.mark.once
 def test_the_pages_made_from_the_source_are_up_to_date():
     for path, write in runpy.run_path(str(ROOT / "scripts/manual_pages.py"))["PAGES"].items():
         assert path.read_text(encoding="utf-8") == write(), "Run: python scripts/manual_pages.py"

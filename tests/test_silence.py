@@ -62,12 +62,17 @@ def test_an_option_that_has_no_effect_gets_a_warning(entry_point, option, value)
         pass
 
 
+def test_wrap_cannot_be_told_to_warn_by_on_fault():
+    with pytest.warns(DeviceSafeWarning, match="on_fault='warn' has no effect.*fallback='never'"):
+        devicesafe.wrap(SumMetric(), on_fault="warn")
+
+
 def test_an_audit_writes_its_faults_to_its_log_file(tmp_path):
     needs_fault("nll-loss2d-fp16-mean")
     with devicesafe.audit(log_file="log.jsonl"):
         F.nll_loss(torch.randn(4, 5, 160, 160).log_softmax(1).half(), torch.randint(5, (4, 160, 160)))
     lines = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
-    assert [(line["code"], line["op"]) for line in lines if "code" in line] == [
+    assert [(line["code"], line["op"]) for line in lines if line["kind"] != "stage"] == [
         ("op-wrong", "aten::nll_loss2d_forward")
     ]
 

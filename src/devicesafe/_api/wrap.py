@@ -55,6 +55,8 @@ def wrap(metric: T, config: Config | None = None, **options: Unpack[Options]) ->
             f"wrap needs a Metric, a MetricCollection, a module that holds some, or a function, not {found}."
         )
     context = RunContext(_config.resolve(config, options))
+    if context.config.on_fault == "warn":
+        _config.warn_of_unused(context.config, "wrap()", {"on_fault": "For a metric, use fallback='never'."})
     if is_function:
         function: Any = metric.__wrapped__ if isinstance(metric, functions.ProtectedFunction) else metric
         is_ignored = context.ignores_path(functions.name_of(function))

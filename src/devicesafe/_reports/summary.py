@@ -20,7 +20,9 @@ def show(report: ReportData, stage: StageRecord, details: str) -> None:
     """Print the summary to stderr, or give it to the logger if that is set up. `details` says where the rest is."""
     logger = recording.logger
     if logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO):
-        print(_page(report, stage, details, Page(sys.stderr)), file=sys.stderr)
+        # A trainer's progress bar may still hold the line. tqdm clears it, and draws it again below.
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+        write(str(_page(report, stage, details, Page(sys.stderr))), file=sys.stderr)
     else:
         logger.info("%s", _page(report, stage, details, Page()))
 
