@@ -88,6 +88,12 @@ def fit(net: nn.Module, batches: list[Batch]) -> Any:
     return reader.ledger
 
 
+def _blamed() -> set[str]:
+    """Name the ops that audits have blamed. The catalogue's rules for a Mac also apply to the simulated one."""
+    warnings = [event for event in devicesafe.events() if event.kind in ("fault", "repair") and event.rule is None]
+    return {event.op.removeprefix("aten::") for event in warnings}
+
+
 def step_of(model: nn.Module, batch: Batch) -> Callable[[], None]:
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
 
@@ -164,7 +170,7 @@ def host_work() -> Iterator[Row]:
 def _coverage(name: str) -> list[float]:
     model, batch = MODELS[name]()
     records = fit(model, [batch] * STEPS).records()
-    assert not [event for event in devicesafe.events() if event.kind in ("fault", "repair")], devicesafe.events()
+    assert not _blamed(), devicesafe.events()
     missing = [record for record in records if not record.is_checked]
     for op, why in dict.fromkeys((record.op, record.why_unchecked.why) for record in missing):
         print(f"  {name}: {op}: {why}", file=sys.stderr)
@@ -229,7 +235,7 @@ def _planted(name: str) -> list[float]:
         planted = [stack.enter_context(testing.inject(op, kernel)) for op, kernel in faults.items()]
         fit(model, batches)
     assert all(fault.calls for fault in planted)
-    named = {event.op.removeprefix("aten::") for event in devicesafe.events() if event.kind in ("fault", "repair")}
+    named = _blamed()
     if named != set(faults):
         print(f"  {name}: planted {sorted(faults)}, named {sorted(named)}", file=sys.stderr)
     return [len(set(faults) - named), len(faults), len(named - set(faults))]

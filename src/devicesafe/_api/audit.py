@@ -33,8 +33,9 @@ def audit(config: Config | None = None, **options: Unpack[Options]) -> Iterator[
     >>> report.ok
     True
 
-    Each op is run again on the CPU in float64, on its own inputs, so only the wrong op is blamed. It takes at most
-    512 MiB of host memory, and checks a larger op in part. Of the options, `ignore`, `catalog` and `log_file` apply.
+    Each op is run again on the CPU in float64, on its own inputs, so only the wrong op is blamed. Of a large op that
+    is a sample, and its device compares every element with the same op on tiles. Compiled graphs are compared with
+    eager. It takes at most 512 MiB of host memory. Of the options, `ignore`, `catalog` and `log_file` apply.
     """
     report = Report("audit", f"torch {torch.__version__}")
     if sources.is_switched_off():
