@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import devicesafe
 from devicesafe.lightning import DeviceSafe
 from tests.faults import needs_fault
-from tests.helpers import WARNINGS, events
+from tests.helpers import WARNINGS, events, rule_file
 from tests.steps import in_steps
 
 
@@ -49,7 +49,8 @@ def test_it_is_repaired_by_its_rule_and_found_without_one(rule, work):
     assert [(event.code, event.rule) for event in events(*WARNINGS)] == [("op-repaired", rule)]
     with devicesafe.audit(ignore=rule) as report:
         work()
-    assert report.faults, str(report)
+    # What matrix_exp returns is by chance NaN, which is a fault, or huge, which the CPU cannot tell from precision.
+    assert report.faults or (work is matrix_exp and "linalg_matrix_exp" in report.unchecked[0]), str(report)
 
 
 @pytest.mark.once
@@ -99,3 +100,11 @@ def test_compare_judges_what_a_call_leaves_behind():
 
     report = devicesafe.compare(Counts(), torch.randn(16, 8), "cpu")
     assert [finding.subject for finding in report.faults] == ["seen after the call"]
+
+
+def test_an_op_under_a_rule_that_the_cpu_lacks_raises_as_in_stock(tmp_path):
+    with pytest.raises(NotImplementedError):
+        torch.batch_norm_stats(torch.randn(4, 3), 1e-5)
+    rules = rule_file(tmp_path, 'device = "cuda"\nops = ["batch_norm_stats"]')
+    with devicesafe.guard(catalog=rules), pytest.raises(NotImplementedError, match="batch_norm_stats"):
+        torch.batch_norm_stats(torch.randn(4, 3), 1e-5)

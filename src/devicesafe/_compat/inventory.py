@@ -39,6 +39,7 @@ def _torch_ops() -> Iterator[str]:
         "_DisableTorchDispatch DisableTorchFunction _ForceDispatchKeyGuard _SetExcludeDispatchKeyGuard "
         "_dispatch_tls_local_include_set _dispatch_tls_local_exclude_set _dispatch_tls_is_dispatch_key_excluded "
         "_dispatch_library _dispatch_keys _dispatch_keyset_full_after _dispatch_key_for_device _parse_dispatch_key "
+        "_dispatch_has_backend_fallback "
         "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_get_all_op_names _has_storage "
         "_should_allow_numbers_as_tensors _get_privateuse1_backend_name _current_autograd_node _DisableAutocast "
         "_autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame _set_deterministic_algorithms",

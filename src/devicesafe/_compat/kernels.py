@@ -152,7 +152,11 @@ def _registered_key(op: OpOverload, key: torch._C.DispatchKey) -> torch._C.Dispa
         key = _C.DispatchKey.CPU
     if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return key
-    return next((dispatcher.dispatch_key(alias) for alias in _ALIASES if has_kernel(op, alias)), key)
+    if alias := next((alias for alias in _ALIASES if has_kernel(op, alias)), None):
+        return dispatcher.dispatch_key(alias)
+    if not _C._dispatch_has_backend_fallback(key):  # `_op_dk` would call a null pointer
+        raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the '{key.name}' backend.")
+    return key
 
 
 def _with_autograd(device_type: str, op: OpOverload, args: Args, kwargs: Kwargs) -> object:

@@ -162,6 +162,8 @@ class _Judge:
 
     def _excuse_for_non_finite(self, first: Verdict) -> Verdict | None:
         """Non-finite inputs prove nothing, since devices pass them on in different ways. Masks of -inf are ordinary."""
+        if first.flaw == "no update":  # the reference made a finite one; a new momentum buffer may hold anything
+            return None
         inputs = [tensor for tensor in self._call.tensors if is_inexact(tensor) and not _is_finite(tensor)]
         only_masks = all(not t.is_complex() and _is_finite(t.double().clamp_min(0)) for t in inputs)
         if first.flaw == "nan dropped" and (inputs or not self._spec.is_elementwise):
