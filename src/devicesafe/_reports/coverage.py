@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 
 PHASES = ("forward", "backward", "optimizer")
@@ -28,7 +27,7 @@ class Counts:
 
     def percent(self) -> str:
         """Write the share rounded down, so that 100% means all."""
-        return f"{math.floor(100 * self.distinct_checked / self.distinct)}%" if self.distinct else "-"
+        return f"{100 * self.distinct_checked // self.distinct}%" if self.distinct else "-"
 
 
 @dataclasses.dataclass(frozen=True)

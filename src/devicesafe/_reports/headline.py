@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import Counter
 from typing import Literal
 
@@ -84,7 +83,7 @@ def _without_fault(report: ReportData) -> Headline:
             return Headline("unchecked", "NO OPS CHECKED", "There is no warning, but that is no all-clear for kernels.")
         return Headline("unchecked", "NOTHING CHECKED", "This is no all-clear.")
     what, share = _what_was_checked(report)
-    text = f"No fault in {what}."
+    text = f"No fault found; {what}."
     if report.unconfirmed:
         text += f" {counted(len(report.unconfirmed), 'op')} came close to being called wrong."
     if report.caveats:
@@ -99,13 +98,11 @@ def _what_was_checked(report: ReportData) -> tuple[str, float]:
     coverage = report.details.get("coverage", {})
     if coverage.get("distinct_checked"):
         return _share_of(coverage["distinct_checked"], coverage["distinct"], "distinct op")
-    return f"{counted(report.checked, 'compiled graph')}; no other op was checked", 0.0
+    return f"{counted(report.checked, 'compiled graph')} checked, but no single op", 0.0
 
 
 def _share_of(part: int, whole: int, noun: str) -> tuple[str, float]:
-    if part == whole:
-        return f"{counted(whole, noun)}, all checked", 1.0
-    return f"the {part:,} of {counted(whole, noun)} that were checked ({math.floor(100 * part / whole)}%)", part / whole
+    return f"{part:,} of {counted(whole, noun)} checked ({100 * part // whole}%)", part / whole
 
 
 def _of_doctor(report: ReportData) -> Headline:

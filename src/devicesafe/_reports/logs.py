@@ -109,23 +109,24 @@ def _lines(file: Path, report: Report) -> Iterator[tuple[dict[str, Any], str]]:
             # A killed run leaves the start of a line, and a later run may append after it.
             if not line.strip("\0").startswith("{") and line.strip("\0"):
                 raise InputError(f"{where} is not JSON, so this is no devicesafe log.") from None
-            torn = f"{where} is torn, and was skipped."
+            torn = f"{where} is torn or is not valid JSON, and was skipped."
             report.unchecked.append(torn)
             report.caveats.append(torn)
             continue
         if not isinstance(fields, dict) or not {"kind", "subject", "message"} <= fields.keys():
             raise InputError(f"{where} is no devicesafe event: it needs a kind, a subject and a message.")
-        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
-            raise InputError(
-                f"{where} has format {fields['format']!r}, and this release reads 1 to {FORMAT}. Upgrade devicesafe."
-            )
+        if (version := fields.get("format", FORMAT)) not in range(1, FORMAT + 1):
+            cure = "Upgrade devicesafe." if isinstance(version, int) else "It must be a number."
+            raise InputError(f"{where} has format {version!r}, and this release reads 1 to {FORMAT}. {cure}")
         yield fields, where
 
 
 def _event(fields: dict[str, Any], where: str) -> tuple[Event, int]:
     count, rank = fields.get("count", 1), fields.get("rank", 0)
-    if fields["kind"] not in list(LEVELS) or not isinstance(count, int) or not isinstance(rank, int):
-        raise InputError(f"{where} needs whole numbers for count and rank, and a kind from: {', '.join(LEVELS)}.")
+    if fields["kind"] not in list(LEVELS):
+        raise InputError(f"{where} has the kind {fields['kind']!r}, and needs a kind from: {', '.join(LEVELS)}.")
+    if not isinstance(count, int) or not isinstance(rank, int):
+        raise InputError(f"{where} needs whole numbers for count and rank, not {count!r} and {rank!r}.")
     op, rule = (None if fields.get(name) is None else str(fields[name]) for name in ("op", "rule"))
     subject, device, message = (str(fields.get(name)) for name in ("subject", "device", "message"))
     return Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code") or "")), rank
