@@ -9,6 +9,7 @@ import torch
 
 PARTS = {
     "metrics": "calls",
+    "functions": "calls",
     "batches": "calls",
     "importing": "calls",
     "perplexity": "memory",
@@ -17,6 +18,7 @@ PARTS = {
     "steps": "training",
     "small_steps": "training",
     "long_run": "training",
+    "long_16_bit_run": "training",
 }
 
 

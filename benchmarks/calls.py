@@ -1,19 +1,24 @@
 """The cost of single calls: a metric's, `colocate`, and the import."""
 
 import collections
+import functools
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins import HalfPrecision
 from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics.functional import mean_squared_error
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from benchmarks.timing import Row, race
-from devicesafe import colocate, wrap
+from devicesafe import Config, colocate, wrap
+from devicesafe._context import RunContext
+from devicesafe._metrics.functional import RunFunctions
 
 Pair = collections.namedtuple("Pair", "ids mask")
 
@@ -52,6 +57,20 @@ def _metric(
             )
         yield row
     yield race(f"{name}.forward", limit and 1.25, lambda: ours(x, y), lambda: stock(x, y))
+
+
+def functions() -> Iterator[Row]:
+    """Time a protected function, as `wrap` returns it and as a run finds it."""
+    x, y, scores, labels = torch.randn(256), torch.randn(256), torch.randn(256, 10), torch.randint(10, (256,))
+    yield from _function(multiclass_accuracy, (scores, labels, 10), 1.10)
+    yield from _function(mean_squared_error, (x, y), None)
+
+
+def _function(function: Callable[..., object], args: tuple[object, ...], limit: float | None) -> Iterator[Row]:
+    name, call = function.__name__, functools.partial(function, *args)
+    yield race(f"wrap({name})", limit, functools.partial(wrap(function), *args), call)
+    with RunFunctions(RunContext(Config()), lambda: False).protected():  # as a callback does
+        yield race(f"{name} in a run", limit, call, functools.partial(function.__wrapped__, *args))
 
 
 def batches() -> Iterator[Row]:

@@ -41,6 +41,10 @@ class Learner(pl.LightningModule):
         elif name == "MLP":
             self.net = torch.nn.Sequential(*(torch.nn.Linear(32, width) for width in (32, 32, 32, 10)))
             self.batch = torch.randn(32, 32), torch.randint(10, (32,))
+        elif name == "GPT-16":  # a small one, since most processors are slow in bfloat16
+            sizes = {"vocab_size": 10, "n_embd": 32, "n_layer": 4, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1}
+            self.net = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+            self.batch = torch.randint(10, (4, 16)), torch.randint(10, (4 * 16,))
         else:
             sizes = {"vocab_size": 1000, "n_embd": 256, "n_layer": 4, "n_head": 4, "bos_token_id": 1, "eos_token_id": 1}
             self.net = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
@@ -58,14 +62,14 @@ class Learner(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-5)
 
 
-def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool], accelerator: str) -> None:
+def fit(module: Learner, callbacks: list[Any], goes_on: Callable[[int], bool], **options: str) -> None:
     def batches() -> Iterator[Any]:
         step = 0
         while goes_on(step):
             yield module.batch
             step += 1
 
-    trainer(*callbacks, accelerator=accelerator).fit(module, batches())
+    trainer(*callbacks, **options).fit(module, batches())
 
 
 def _callbacks(kind: str, folder: str) -> list[Any]:
@@ -125,6 +129,14 @@ def long_run() -> Iterator[Row]:
     yield Row(f"{MINUTES} minutes of GPT with audits", stock / ours, 1.03, detail)
 
 
+def long_16_bit_run() -> Iterator[Row]:
+    (ours, step, _), (stock, stock_step, _) = _on_one_core("GPT-16", ("callback", "stock"), 60 * MINUTES, 0)
+    yield Row(
+        f"{MINUTES} minutes of a small GPT in bf16-true", stock / ours, 1.03, f"{ours:.0f} steps against {stock:.0f}"
+    )
+    yield Row("its median step", step / stock_step, None, f"{show(step)} against {show(stock_step)}")
+
+
 def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> None:
     """Train for that long, from the word to start. Prints the steps, a step's processor time, and the audits."""
     with contextlib.suppress(AttributeError):  # Linux only
@@ -150,7 +162,8 @@ def _serve(model: str, kind: str, seconds: float, warm_up: int, folder: str) -> 
         return not marks or marks[-1][0] < seconds
 
     started = 0.0 if warm_up else start()
-    fit(module, callbacks, goes_on, "mps" if model == "MLP" else "cpu")
+    precision = "bf16-true" if model == "GPT-16" else "32-true"
+    fit(module, callbacks, goes_on, accelerator="mps" if model == "MLP" else "cpu", precision=precision)
     assert kind != "repair" or any(event.kind == "repair" and event.count > len(marks) for event in events())
     times = [b[1] - a[1] for a, b in itertools.pairwise(marks)]
     print(len(times) * seconds / marks[-1][0], statistics.median(times), audits)

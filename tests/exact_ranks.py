@@ -15,6 +15,7 @@ from sklearn import metrics
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection, R2Score
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryAveragePrecision, BinaryRecall
+from torchmetrics.functional import mean_squared_error
 
 import devicesafe
 from tests.helpers import WARNINGS, events, loader, pl, scores_and_labels, trainer
@@ -152,6 +153,20 @@ def what_cannot_be_left_out_is_told_with_its_count():
     module = Module(step, mean=MeanMetric())
     found = run(module, loader(values, batch_size=1))
     assert found["value"] == float(module.mean.compute()) == pytest.approx(float(values.mean())) and not codes()
+
+
+@case
+def a_function_of_gathered_outputs_is_told():
+    class Gathering(Module):
+        def on_validation_epoch_end(self):
+            gathered = self.all_gather(torch.cat(self.kept)).T.flatten()[: self.length]
+            self.log("error", mean_squared_error(gathered, torch.zeros_like(gathered)))
+
+    values = torch.arange(2.0 * SIZE + 1)
+    for length in (None, len(values)):
+        module = Gathering(lambda module, values: module.kept.append(values), kept=[], length=length)
+        is_right = run(module, loader(values, batch_size=2))["error"] == pytest.approx(float(values.square().mean()))
+        assert is_right == bool(length) and codes() == (set() if is_right else {"repeats-counted"})
 
 
 @case

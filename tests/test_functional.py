@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from sklearn import metrics
+from torchmetrics import MeanSquaredError
 from torchmetrics.functional import auroc, mean_squared_error, pairwise_cosine_similarity, r2_score
 from torchmetrics.functional import pairwise_manhattan_distance as manhattan
 from torchmetrics.functional.classification import binary_hinge_loss
@@ -43,6 +44,14 @@ def in_a_step(work, *callbacks, precision="bf16-true"):
     module = Calling(lambda module, batch: work())
     trainer(*callbacks, precision=precision).validate(module, loader(torch.zeros(1)), verbose=False)
     return module.result
+
+
+def in_a_steady_step(work, precision):
+    """The first and the last batch are looked at op by op, which is slow for metrics that loop in Python."""
+    results = []
+    module = Calling(lambda module, batch: results.append(work() if batch[0] == 1 else None))
+    trainer(DeviceSafe(), precision=precision).validate(module, loader(torch.arange(3), batch_size=1), verbose=False)
+    return results[1]
 
 
 def far_from_zero():
@@ -80,13 +89,13 @@ def test_the_sweep_is_near_float64_in_16_bits_and_is_stock_in_float32():
     def run_all(*dtypes):
         return {name: f(*sweep.cast(batch, *dtypes), **options) for name, (f, options, batch) in cases.items()}
 
-    stock, ours = run_all(), in_a_step(run_all, DeviceSafe(), precision="32-true")
+    stock, ours = run_all(), in_a_steady_step(run_all, "32-true")
     for name in cases:
         torch.testing.assert_close(ours[name], stock[name], rtol=0, atol=0, equal_nan=True, msg=name)
     assert not devicesafe.events()
     for dtype, precision in ((torch.bfloat16, "bf16-true"), (torch.float16, "32-true")):
         right = run_all(dtype, torch.float64)
-        ours = in_a_step(functools.partial(run_all, dtype), DeviceSafe(), precision=precision)
+        ours = in_a_steady_step(functools.partial(run_all, dtype), precision)
         errors = {name: sweep.error(sweep.flat(ours[name]), sweep.flat(right[name])) for name in cases}
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
 
@@ -106,6 +115,25 @@ def test_a_function_that_training_uses_is_left_alone_and_that_is_said_once(code)
     assert torch.equal(modules[0].net.weight, modules[1].net.weight)
     (event,) = [event for event in devicesafe.events() if event.code.startswith("function-")]
     assert event.count == 1 and event.code == code.replace("hinge", "function-is-loss") and __file__ in event.message
+
+
+@pytest.mark.parametrize("is_loss", [False, True])
+def test_a_class_that_is_part_of_the_loss_is_said_to_change_training(is_loss):
+    def work(module, batch):
+        preds = module.net(batch[0]).flatten()
+        value = module.metric(preds, batch[0].flatten())
+        return value if is_loss else preds.square().mean()
+
+    def weights(*callbacks):
+        module = Calling(work)
+        module.metric = MeanSquaredError()
+        trainer(*callbacks, precision="bf16-true", limit_val_batches=0).fit(module, data)
+        return module.net.weight
+
+    data = loader(torch.randn(320, 8))
+    assert torch.equal(weights(DeviceSafe()), weights()) != is_loss
+    assert ("metric-is-loss" in {event.code for event in devicesafe.events()}) == is_loss
+    assert torch.equal(weights(DeviceSafe(ignore="metric")), weights())
 
 
 def test_a_score_of_logits_that_need_a_gradient_is_no_loss():

@@ -122,6 +122,23 @@ def test_masks_of_minus_infinity_are_by_design():
     assert not fit(Training(step=masked), data(3), "16-true") and not events("unchecked")
 
 
+@pytest.mark.parametrize("is_expected", [False, True])
+def test_a_nan_beside_the_loss_is_told_unless_the_code_expects_it(is_expected):
+    def step(module, x):
+        losses, none = (module.net(x) - x).square().mean(1), x[:, 0] > 9
+        part = (losses.detach() * none).sum() / none.sum()
+        module.part = part.nan_to_num() if is_expected else part
+        return losses.mean()
+
+    assert list(fit(Training(step=step), data(3), "bf16-true")) == ([] if is_expected else ["made-nan"])
+
+
+@pytest.mark.once
+def test_a_compiled_steps_loss_is_still_read():
+    module = Training(step=torch.compile(entropy, backend="eager"))
+    assert list(fit(module, data(5), "bf16-mixed")) == ["loss-not-finite"]
+
+
 class InPlace(Training):
     total = None
 
@@ -160,6 +177,16 @@ def test_a_total_that_has_stalled(cls):
     is_right = float(module.total) / 600 == pytest.approx(2, rel=0.01)
     assert is_right == (cls is InFloat32) and list(found) == ([] if is_right else ["total-stalled"])
     assert is_right or line_of((Replaced if cls is Replaced else InPlace).add, 1) in found["total-stalled"].message
+
+
+def test_a_total_that_grows_by_too_much():
+    class Smaller(InPlace):
+        def add(self, loss):
+            self.total += loss * 0.6
+
+    module = Smaller(optimizer=lambda weights: torch.optim.SGD(weights, 0))
+    (event,) = fit(module, data(320, size=1), "bf16-true").values()
+    assert float(module.total) / 320 > 1.05 * 1.2 and "adding 1.2 changes it by 2" in event.message
 
 
 def adamw(rate):
@@ -219,7 +246,8 @@ def test_devicesafe_run_tells_of_lost_updates_in_a_plain_loop(tmp_path):
         "optimizer = torch.optim.AdamW(net.parameters(), 2e-5)\n"
         "for _ in range(10):\n    net(torch.randn(4, 16).bfloat16()).sum().backward()\n    optimizer.step()\n"
     )
-    assert "did not move once in 9 steps" in python("-m", "devicesafe", "run", "loop.py").stderr
+    printed = python("-m", "devicesafe", "run", "loop.py").stderr
+    assert "did not move once in 9 steps" in printed and "unchecked script" in printed
 
 
 class Rotary(nn.Module):
@@ -285,6 +313,15 @@ def language_model(name, **sizes):
         ).loss
 
     return lambda: getattr(transformers, auto).from_config(config), step
+
+
+@pytest.mark.once
+def test_a_librarys_model_is_told_with_the_librarys_line():
+    make, _ = language_model("llama", hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    module = Training(make, lambda module, x: module.net(tokens, labels=tokens).loss, adamw(3e-3))
+    tokens = torch.randint(99, (1, 1024))
+    (event,) = fit(module, data(1), "bf16-true").values()
+    assert event.subject == "net.model.rotary_emb.inv_freq" and "modeling_llama.py" in event.message
 
 
 def resnet():

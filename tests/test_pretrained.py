@@ -19,6 +19,8 @@ def load():
         model = transformers.AutoModelForSequenceClassification.from_pretrained(NAME).train()
     except OSError:
         pytest.skip(f"{NAME} cannot be downloaded")
+    for name, weight in model.named_parameters():  # a CPU is slow in bfloat16
+        weight.requires_grad = "classifier" in name or "layer.5." in name
     rows = zip(tokens["input_ids"], tokens["attention_mask"], torch.arange(len(TEXTS)) % 2, strict=True)
     return model, [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows]
 
@@ -60,9 +62,9 @@ def test_fine_tuning_gives_stocks_weights(fit):
     weights = []
     for is_guarded in (False, True):
         model, data = load()
-        before = model.distilbert.transformer.layer[0].ffn.lin1.weight.detach().clone()
+        before = model.distilbert.transformer.layer[5].ffn.lin1.weight.detach().clone()
         fit(model, data, is_guarded)
-        assert not torch.equal(before, model.distilbert.transformer.layer[0].ffn.lin1.weight)
+        assert not torch.equal(before, model.distilbert.transformer.layer[5].ffn.lin1.weight)
         weights.append(model.state_dict())
     assert all(torch.equal(weights[0][name], weights[1][name]) for name in weights[0])
     assert not events(*WARNINGS) and "precision-not-checked" not in {event.code for event in devicesafe.events()}

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Literal
 
@@ -74,6 +74,12 @@ def user_line() -> str | None:
     return library
 
 
+def innermost_line() -> str | None:
+    """Return `file:line` of the innermost frame outside torch, which may be in a model that a library defines."""
+    frames = (frame for frame in _frames() if not frame.f_code.co_filename.startswith((_OURS, _TORCH, "<frozen")))
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), None)
+
+
 def path_of(module: nn.Module, root: nn.Module) -> str | None:
     name = next((name for name, each in root.named_modules() if each is module), None)
     return None if name is None else ".".join(part for part in name.split(".") if part != modules.COMPILED_CHILD)
@@ -97,7 +103,8 @@ class CallSite:
 class CallSiteTracker:
     """Follows one step, to give each op its call site and each call site its name."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, line_in_module: Callable[[], str | None] = user_line) -> None:
+        self._line_in_module = line_in_module
         self._roots = {} if model is None else {id(model): model}
         self._forward_sites: dict[int, CallSite] = {}  # by the number of the autograd node
 
@@ -109,7 +116,7 @@ class CallSiteTracker:
             site = self._forward_sites.get(autograd.sequence_number(node), CallSite("backward", label=node.name()))
             return dataclasses.replace(site, phase="backward")
         if running:
-            site = CallSite("forward", running[0], running[-1], user_line())
+            site = CallSite("forward", running[0], running[-1], self._line_in_module())
             if len(self._roots) < _MAX_ROOTS:
                 self._roots.setdefault(id(running[-1]), running[-1])
         elif (optimizer := stepping_optimizer()) is not None:

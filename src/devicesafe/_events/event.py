@@ -90,6 +90,7 @@ class Code(enum.Enum):
     API_MOVED = "unchecked", "api-moved"
 
     METRIC_UPCAST = "upcast", "metric-upcast"
+    METRIC_IS_LOSS = "upcast", "metric-is-loss"
     TRUE_VALUES = "upcast", "true-values"
     LOG_WEIGHTS_WIDENED = "upcast", "log-weights-widened"
     INTEGERS_WIDENED = "upcast", "integers-widened"

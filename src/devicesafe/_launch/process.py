@@ -7,26 +7,22 @@ import contextlib
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from devicesafe import _patches
 from devicesafe._audit.stage_record import StageRecorder, StageWork
-from devicesafe._compat import arithmetic, devices, metric_libraries
+from devicesafe._compat import devices, metric_libraries
 from devicesafe._compat.inventory import Feature
 from devicesafe._config import Config, sources
 from devicesafe._context import RunContext
-from devicesafe._dispatch.mode import suspended
-from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import Code, recording
+from devicesafe._events import recording
 from devicesafe._launch.script_audits import ScriptAuditHooks
-from devicesafe._precision import lost_updates
-from devicesafe._precision.findings import Finding
+from devicesafe._precision.plain_loop import PlainLoopCheck
 from devicesafe._repair.repairer import Repairer
-from devicesafe._text import brief
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -68,9 +64,8 @@ class ProtectedProcess:
         self._audits = ScriptAuditHooks(self._context, self._repairer)
         self._stack.enter_context(self._audits.installed())
         self._stack.enter_context(_patches.wrapped(torch.optim.Optimizer, "__init__", self._noting_optimizers))
-        self._lost_updates = lost_updates.LostUpdates(self._say)
-        if self._context.config.audit != "never":
-            self._stack.enter_context(after_optimizer_steps(self._after_optimizer))
+        self._precision = PlainLoopCheck(self._context)
+        self._stack.enter_context(self._precision.active())
         if torch.backends.mps.is_available():
             self._add_device("mps")
         # Asking for CUDA would start its driver, before the script has chosen its GPUs or forked.
@@ -139,33 +134,11 @@ class ProtectedProcess:
         if trainer is not None:
             self._stack.enter_context(_patches.wrapped(trainer, "__init__", _adding_callback))
 
-    def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Look for lost updates in a loop of the script's own. A trainer's callback does that for itself."""
-        if not recording.is_in_a_run() and not self._lost_updates.is_done_with(optimizer):
-            with self._checking_updates():
-                self._lost_updates.after_step(optimizer)
-                self._lost_updates.judge()
-
-    @contextlib.contextmanager
-    def _checking_updates(self) -> Iterator[None]:
-        try:
-            with suspended(hide_ops=True), arithmetic.no_autocast(), torch.no_grad():
-                yield
-        except Exception as error:
-            self._say(
-                Finding(Code.PRECISION_NOT_CHECKED, "model", f"The check for lost updates broke ({brief(error)}).")
-            )
-
-    def _say(self, finding: Finding) -> None:
-        if not self._context.ignores_path(finding.subject):
-            self._context.emit(finding.code, finding.subject, self._repairer.device_types[-1], finding.message)
-
     def _finish(self) -> None:
         with contextlib.suppress(DeviceSafeError):  # it is too late to stop the script; the event is there
             self._repairer.between_steps()
         self._audits.finish()
-        with self._checking_updates():
-            self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
+        self._precision.finish()
         if self._functions is not None:
             self._metrics_used.update(self._functions.used())
         events = recording.not_yet_summarised()

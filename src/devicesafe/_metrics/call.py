@@ -123,6 +123,8 @@ def call_eagerly(
         calls.in_forward = was_in_forward
         if not was_in_forward:
             calls.in_steady_forward = False
+    if phase == "forward" and runtime.upcasts and calls.losses_to_hear:
+        runtime.hear_of_gradient(metric, result)
     if phase == "compute" and runtime.options.results_to_cpu and not was_in_forward:
         return _trees.map_tensors(result, Tensor.cpu)
     return result

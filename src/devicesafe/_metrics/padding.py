@@ -63,10 +63,10 @@ class Padding:
 
     def serve(self, request: Request) -> object:
         """Make the call so that the metric does not count the repeated item, or else emit an event."""
+        if self.is_over:
+            return self._after_the_pass(request)
         if request.phase == "call":  # a function's value is that of its batch
             return request.run(request.args, request.kwargs)
-        if self.is_over:
-            return self._counting_it(request, "it is updated after the last batch. Update it in the step")
         if not self.is_last_batch:
             self._note(request)
             return request.run(request.args, request.kwargs)
@@ -83,6 +83,15 @@ class Padding:
         if size > 1 and trimmed is not None:
             return self._leaving_it_out(request, trimmed)
         return self._counting_it(request, "its inputs' first dimension is not the batch's. Give it one row an item")
+
+    def _after_the_pass(self, request: Request) -> object:
+        """Serve a call on outputs that the user has kept, and may have gathered and cut to the data set's length."""
+        rows = {len(tensor) for tensor in _trees.tensors((request.args, request.kwargs)) if tensor.dim()}
+        if request.phase == "call" and self.repeats.items + self.repeats.count in rows:
+            return self._counting_it(request, "it is given every rank's outputs at once. Update a Metric in the step")
+        if request.phase != "call" and self.repeats.items not in rows:
+            return self._counting_it(request, "it is updated after the last batch. Update it in the step")
+        return request.run(request.args, request.kwargs)
 
     def _note(self, request: Request) -> None:
         key, size = id(request.metric), self.repeats.batch_size

@@ -14,6 +14,7 @@ from devicesafe._compat import distributed
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric
 from devicesafe._context import RunContext
+from devicesafe._dispatch import call_site
 from devicesafe._dispatch.signatures import SeenSignatures
 from devicesafe._errors import DeviceSafeError
 from devicesafe._events import Code, Event
@@ -112,6 +113,7 @@ class CallState:
     in_forward: bool = False
     in_steady_forward: bool = False
     syncs: int = 0  # outside `forward`
+    losses_to_hear: int = 2  # batch values with a gradient, on which to listen for a backward pass
 
 
 class MetricRuntime:
@@ -176,6 +178,19 @@ class MetricRuntime:
             repeater = self.upcasts[what] = Repeater(Event.of(code, self.options.path, device, message))
         if not repeater.count_again():
             repeater.record(self.options.context.sinks())
+
+    def hear_of_gradient(self, metric: Metric, value: object) -> None:
+        """Emit an event if a backward pass goes through this batch value, which was computed in more than 16 bits."""
+        if not isinstance(value, torch.Tensor) or value.grad_fn is None:
+            return
+        self.calls.losses_to_hear -= 1
+        message = (
+            f"Its value at {call_site.user_line()} is part of the loss, and is computed in {dtype_name(self.floor)}, "
+            "so the weights differ a little from those of a run without devicesafe. To train exactly as without it, "
+            f"pass ignore={self.options.path!r}."
+        )
+        device = tm_compat.target_device(metric)
+        value.grad_fn.register_prehook(lambda gradients: self.emit(Code.METRIC_IS_LOSS, device, message))
 
     def say_problem(self, device: torch.device, problem: float32_limits.Problem) -> None:
         if problem.rule not in self.options.context.config.ignore:

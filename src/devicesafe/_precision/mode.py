@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from devicesafe._compat import arithmetic
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.call import Call, tensors_in
 from devicesafe._dispatch.mode import OpMode, suspended
@@ -39,13 +40,16 @@ class PrecisionMode(OpMode):
         on_error: Callable[[Exception], None],
     ) -> None:
         super().__init__()
-        self._sites = call_site.CallSiteTracker(model)
+        self._sites = call_site.CallSiteTracker(model, call_site.innermost_line)
         self._non_finite, self.totals, self._angles, self._on_error = non_finite, totals, angles, on_error
         self.has_met_16_bits = self._is_broken = False
         self.seconds = 0.0
 
     def wants_whole(self, call: Call) -> bool:
         return not call.schema.is_view  # a rule may name the composite, and must still meet it
+
+    def note_skipped(self, name: str, why: str) -> None:
+        self.has_met_16_bits = self.has_met_16_bits or arithmetic.is_autocast_enabled()  # its loss can still be read
 
     def handle(self, call: Call) -> object:
         if not self.has_met_16_bits:
@@ -81,6 +85,7 @@ class PrecisionMode(OpMode):
 
     def _after(self, call: Call, result: object, site: call_site.CallSite | None, addition: Addition | None) -> None:
         assert site is not None
+        self._non_finite.note_use(call)
         outputs = list(filter(can_be_read, tensors_in(call.outputs(result))))
         if not call.written:
             for output in outputs:

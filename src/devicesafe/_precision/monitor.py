@@ -143,11 +143,20 @@ class PrecisionMonitor:
             return
         if not (self._uses_16_bits or (self._mode is not None and self._mode.has_met_16_bits)):
             return
-        if isinstance(loss, Tensor) and can_be_read(loss) and loss.numel() == 1:
+        if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
+            return
+        if self._mode is not None:
             with self._checking():
-                if self._mode is not None:
-                    self._non_finite.blame([loss], "The loss is not finite.")
+                self._non_finite.blame([loss], "The loss is not finite.")
                 self._losses.add(self._batches[True], loss)
+                if non_finite.badness(loss) is not None:  # else the backward pass would get the blame
+                    self._losses.read()
+                    self._say_unseen()
+            return
+        try:  # not `_checking`, which costs a steady step more than the work does
+            self._losses.add(self._batches[True], loss)
+        except Exception as error:
+            self._give_up(error)
 
     def end(self) -> None:
         if not self._is_open:
@@ -174,6 +183,7 @@ class PrecisionMonitor:
         with self._checking():
             self._mode.totals.settle()
             self._non_finite.blame(self._model.parameters(), "It has reached the weights, so training is lost.")
+            self._non_finite.settle()
             self._losses.read()
             if self._searches >= SEARCHES:
                 self._say_unseen()
@@ -204,8 +214,8 @@ class PrecisionMonitor:
         spoiled = next((name for name, each in weights if non_finite.badness(each) is not None), None)
         state = "The weights are still finite" if spoiled is None else f"Weights such as {spoiled} are no longer finite"
         message = (
-            f"The loss of training batch {self._losses.first_bad_batch:,} was not finite, in a 16-bit step whose ops "
-            f"were not seen. {state}. To have the op at fault named, run again uncompiled with "
+            f"The loss of training batch {self._losses.first_bad_batch:,} was not finite, in a run that uses 16 bits. "
+            f"{state}. The op at fault was not seen. To have it named, run again without torch.compile and with "
             "DeviceSafe(audit_budget=1), which looks at every step."
         )
         self._say(Finding(Code.LOSS_NOT_FINITE, "model", message))

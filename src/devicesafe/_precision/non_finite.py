@@ -24,6 +24,10 @@ Badness = Literal["NaN", "inf", "-inf"]
 
 # These give an infinity that wider numbers would give too, or that code commonly counts on, as in 1 / (1 + exp(x)).
 _UNBOUNDED = ("div", "reciprocal", "rsqrt", "log", "exp", "atanh", "erfinv", "ndtri", "gamma", "_scaled_dot", "_fused")
+# Code that calls one of these on a NaN expects it.
+_EXPECTING_NAN = frozenset(
+    f"aten::{name}" for name in ["nan_to_num", "nan_to_num_", "isnan", "isfinite", "eq", "ne", "where"]
+)
 
 
 def badness(tensor: Tensor) -> Badness | None:
@@ -51,9 +55,10 @@ class _Origin:
 
     def explain(self, harm: str) -> Finding:
         what = "makes NaN" if self.made == "NaN" else "gives infinity"
-        line = f" at {self.site.line}" if self.site.line else ""
+        line = f" at {self.site.line}" if self.site.line and self.site.phase != "optimizer" else ""
         phase = {"forward": "", "backward": " in the backward pass", "optimizer": " in the optimizer's step"}
-        inputs = "from infinite inputs" if self.was_masked else f"from finite inputs of up to {self.largest_input:.5g}"
+        inputs = f"from finite inputs of up to {self.largest_input:.5g}" if self.largest_input else "from zeros"
+        inputs = "from infinite inputs" if self.was_masked else inputs
         message = (
             f"{self.op}{phase[self.site.phase]}{line} is the first op that {what}, in {dtype_name(self.dtype)}, "
             f"{inputs}. {harm} {self._cure()}"
@@ -82,6 +87,7 @@ class NonFinite:
         self._say = say
         self._origins: dict[Memory, _Origin | None] = {}  # None where it is by design, or was not seen
         self._made = 0
+        self._nan_number: tuple[_Origin, str] | None = None  # to tell of when the step ends, unless it is dealt with
         self.has_told = False  # of harm; what follows from it is not told again
 
     def forget(self) -> None:
@@ -113,7 +119,20 @@ class NonFinite:
             self._origins[memory] = origin
             if origin is not None and made == "NaN" and output.dim() == 0:
                 if origin.site.phase == site.phase == "forward" and origin.dtype in HALVES:
-                    self._tell(origin, f"A value computed from it at {site.line} is NaN.")
+                    where = "Its result" if is_new else f"A number computed from it at {site.line}"
+                    self._nan_number = self._nan_number or (origin, f"{where} is NaN.")
+
+    def note_use(self, call: Call) -> None:
+        if self._nan_number is not None and call.name in _EXPECTING_NAN:
+            origins = (self._origins.get(memory_of(each)) for each in call.tensors if can_be_read(each))
+            if any(origin is self._nan_number[0] for origin in origins):
+                self._nan_number = None
+
+    def settle(self) -> None:
+        """Tell of a NaN that the step has made of a single number, such as a validation loss, and has left so."""
+        found, self._nan_number = self._nan_number, None
+        if found is not None:
+            self._tell(*found)
 
     def _trace(self, call: Call, made: Badness, overwritten: set[Memory]) -> tuple[bool, _Origin | None]:
         """Return whether this call is to blame for its result, and if it is not, the op that is."""

@@ -60,15 +60,19 @@ class Totals:
         if result.dtype not in HALVES or result.numel() != addition.total.numel():
             return
         total, addend = addition.total.reshape(-1), addition.addend.reshape(-1).abs().expand(result.numel())
-        is_lost = (result.detach().cpu().float().reshape(-1) == total) & total.isfinite()
+        growth = (result.detach().cpu().float().reshape(-1) - total).abs()
+        gap = torch.finfo(result.dtype).eps * total.abs().log2().floor().exp2()
+        # An addend under the gap between neighbouring numbers counts as nothing, or as the whole gap.
+        is_lost = (addend < gap) & ((growth - addend).abs() > addend / 10) & total.isfinite()
         is_lost &= addend * self._steps > LEAST_SHARE * total.abs()
         if not addend[is_lost].sum() > addend.sum() / 2:
             return
         worst = int((addend * is_lost).argmax())
+        effect = f"changes it by {float(growth[worst]):.3g}" if growth[worst] else "no longer changes it"
         message = (
-            f"The {dtype_name(result.dtype)} total at {site.line} has stopped at {float(total[worst]):.5g}: adding "
-            f"{float(addend[worst]):.3g} no longer changes it, so what is computed from it is off. Keep it in float32, "
-            "as with `total += value.float()` from a float32 start, or use a torchmetrics MeanMetric or SumMetric."
+            f"The {dtype_name(result.dtype)} total at {site.line} has reached {float(total[worst]):.5g}, where adding "
+            f"{float(addend[worst]):.3g} {effect}, so what is computed from it is off. Start it as a float32 tensor or "
+            "a Python float, and add `value.float()`; or use torchmetrics' MeanMetric or SumMetric."
         )
         finding = Finding(Code.TOTAL_STALLED, name(), message, call.name)
         if call.written:
