@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from devicesafe._compat import dynamo
 from devicesafe._compat import functions as functions_compat
 from devicesafe._compat import torchmetrics as tm_compat
+from devicesafe._compat.dynamo import may_trace
 from devicesafe._context import RunContext
 from devicesafe._dispatch.mode import thread_state
 from devicesafe._events import Code
@@ -71,26 +72,23 @@ class _Handler:
         positional = stock.__code__.co_varnames[: stock.__code__.co_argcount]
         self._reduction = positional.index("reduction") if "reduction" in positional else None
         self._is_building_block = self.name.startswith(_BUILDING_BLOCKS)
+        self._may_give_tensors = self._is_building_block or self._reduction is not None
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
-        run = _current_run()
+        run = None if thread_state.suspensions else _current_run()
         # A call that torchmetrics makes is a part of another, whose fate is already decided.
-        if (
-            run is None
-            or thread_state.suspensions
-            or sys._getframe(2).f_globals.get("__name__", "").startswith(_LIBRARIES)
-        ):
+        if run is None or sys._getframe(2).f_globals.get("__name__", "").startswith(_LIBRARIES):
             return self.stock(*args, **kwargs)
         calls = run.calls_of(self)
         if calls is None:
             return self.stock(*args, **kwargs)
-        if self._gives_tensors(args) and run.may_be_training():
+        if self._may_give_tensors and self._gives_tensors(args) and run.may_be_training():
             why = (
                 "it gives a tensor that training may use, and another dtype would change the weights. To protect it, "
                 "call it through devicesafe.wrap"
             )
             return calls.as_stock(Code.FUNCTION_MAY_TRAIN, why, args, kwargs)
-        return dynamo.call_untraced(calls, args, kwargs) if dynamo.may_trace() else calls(args, kwargs)
+        return dynamo.call_untraced(calls.call, args, kwargs) if may_trace() else calls.call(args, kwargs)
 
     def _gives_tensors(self, args: Args) -> bool:
         return self._is_building_block or (self._reduction is not None and args[self._reduction] in (None, "none"))
@@ -102,7 +100,7 @@ class _Handler:
     def _call_from_graph(self, args: Args, kwargs: Kwargs) -> object:
         run = _current_run()
         calls = None if run is None else run.calls_of(self)
-        return self.stock(*args, **kwargs) if calls is None else calls(args, kwargs)
+        return self.stock(*args, **kwargs) if calls is None else calls.call(args, kwargs)
 
 
 @dynamo.constant_when_traced

@@ -70,16 +70,17 @@ class FunctionCalls:
     def was_used(self) -> bool:
         return bool(self._proxies)
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+    def call(self, args: Args, kwargs: Kwargs) -> object:
         device, requires_grad, has_network = survey((*args, *kwargs.values()) if kwargs else args)
         if has_network:
             return self.as_stock(Code.FUNCTION_HAS_NETWORK, "it is given a network, whose dtype is yours", args, kwargs)
         needs_gradient = requires_grad and torch.is_grad_enabled()
         if self._may_have_gradient and (needs_gradient or functions_compat.is_in_custom_forward()):
             return self._as_loss(args, kwargs)
-        if device not in self._proxies:
-            self._proxies[device] = new_proxy(self.function, device, self.options)
-        proxy, runtime = self._proxies[device]
+        try:
+            proxy, runtime = self._proxies[device]
+        except KeyError:
+            proxy, runtime = self._proxies[device] = new_proxy(self.function, device, self.options)
         result = call.call_eagerly(runtime, proxy, "call", self.function, args, kwargs)
         if needs_gradient and any(tensor.requires_grad for tensor in _trees.tensors(result)):
             self._may_have_gradient = True
@@ -108,14 +109,14 @@ class ProtectedFunction:
 
     def __init__(self, function: Method, context: RunContext) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._calls = FunctionCalls(function, MetricOptions(context, name_of(function)))
+        self._call = FunctionCalls(function, MetricOptions(context, name_of(function))).call
         self._floor = FLOORS[context.config.metric_dtype]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not dynamo.is_compiling():
-            return dynamo.call_untraced(self._calls, args, kwargs) if dynamo.may_trace() else self._calls(args, kwargs)
+            return dynamo.call_untraced(self._call, args, kwargs) if dynamo.may_trace() else self._call(args, kwargs)
         function, traced_args, kwargs, precision = prepare_traced(
-            self.__wrapped__, self._calls, self._floor, args, kwargs
+            self.__wrapped__, self._call, self._floor, args, kwargs
         )
         with precision():
             return function(*traced_args, **kwargs)
