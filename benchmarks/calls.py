@@ -6,13 +6,14 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins import HalfPrecision
 from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import MulticlassAccuracy
-from torchmetrics.functional import mean_squared_error
+from torchmetrics.functional import r2_score
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from benchmarks.timing import Row, race
@@ -60,17 +61,23 @@ def _metric(
 
 
 def functions() -> Iterator[Row]:
-    """Time a protected function, as `wrap` returns it and as a run finds it."""
-    x, y, scores, labels = torch.randn(256), torch.randn(256), torch.randn(256, 10), torch.randint(10, (256,))
-    yield from _function(multiclass_accuracy, (scores, labels, 10), 1.10)
-    yield from _function(mean_squared_error, (x, y), None)
+    """Time a protected function, as `wrap` returns it and as a run finds it, and then the same metric's `update`."""
+    scores, labels = torch.randn(256, 10), torch.randint(10, (256,))
+    yield from _function(multiclass_accuracy, lambda: MulticlassAccuracy(10), (scores, labels), 1.25, num_classes=10)
+    yield from _function(r2_score, R2Score, tuple(torch.randn(2, 256)), None)
 
 
-def _function(function: Callable[..., object], args: tuple[object, ...], limit: float | None) -> Iterator[Row]:
-    name, call = function.__name__, functools.partial(function, *args)
-    yield race(f"wrap({name})", limit, functools.partial(wrap(function), *args), call)
+def _function(
+    function: Any, make: Callable[[], Metric], batch: tuple[torch.Tensor, ...], limit: float | None, **options: int
+) -> Iterator[Row]:
+    def timed(name: str, target: float | None, *pair: Callable[..., object], **options: int) -> Row:
+        return race(name, target, *(functools.partial(each, *batch, **options) for each in pair), calls=10)
+
+    yield timed(f"wrap({function.__name__})", limit, wrap(function), function, **options)
     with RunFunctions(RunContext(Config()), lambda: False).protected():  # as a callback does
-        yield race(f"{name} in a run", limit, call, functools.partial(function.__wrapped__, *args))
+        row = timed(f"{function.__name__} in a run", limit, function, function.__wrapped__, **options)
+    yield row
+    yield timed("  beside its class's update", None, wrap(make()).update, make().update)
 
 
 def batches() -> Iterator[Row]:

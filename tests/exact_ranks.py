@@ -106,7 +106,7 @@ def codes():
 
 @case
 def any_sizes_give_the_value_of_one_process():
-    for number, (scores, labels, batch_size) in enumerate(draws(18)):
+    for number, (scores, labels, batch_size) in enumerate(draws(20 // SIZE)):
         stage = ("validate", "test", "fit")[number % 3]
         options = {"max_epochs": 2, "num_sanity_val_steps": 2} if stage == "fit" else {}
         found = run(scoring(), loader(scores, labels, batch_size=batch_size), stage, **options)

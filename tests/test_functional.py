@@ -11,9 +11,9 @@ import pytest
 import torch
 from sklearn import metrics
 from torchmetrics import MeanSquaredError
-from torchmetrics.functional import auroc, mean_squared_error, pairwise_cosine_similarity, r2_score
+from torchmetrics.functional import auroc, log_cosh_error, mean_squared_error, pairwise_cosine_similarity, r2_score
 from torchmetrics.functional import pairwise_manhattan_distance as manhattan
-from torchmetrics.functional.classification import binary_hinge_loss
+from torchmetrics.functional.classification import binary_auroc, binary_hinge_loss
 
 import devicesafe
 from devicesafe import wrap
@@ -98,6 +98,22 @@ def test_the_sweep_is_near_float64_in_16_bits_and_is_stock_in_float32():
         ours = in_a_steady_step(functools.partial(run_all, dtype), precision)
         errors = {name: sweep.error(sweep.flat(ours[name]), sweep.flat(right[name])) for name in cases}
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
+def test_a_function_that_is_wrong_even_in_float32_is_told_and_the_cure_works():
+    scores, labels = scores_and_labels(2000)
+    target, logits = 1e5 + torch.randn(2000), scores.logit() + 18
+    preds, errors = target + torch.randn(2000) / 2, torch.full((4,), 100.0)
+    for function, inputs, right, code in (
+        (r2_score, (preds, target), metrics.r2_score(target.double(), preds.double()), "variance-lost"),
+        (binary_auroc, (logits, labels), metrics.roc_auc_score(labels, logits), "logits-saturated"),
+        (log_cosh_error, (errors, 0 * errors), float(errors[0].double().cosh().log()), "metric-overflow"),
+    ):
+        assert float(wrap(function, metric_dtype="float64")(*inputs)) == pytest.approx(right, abs=1e-3)
+        assert not events("precision") and float(wrap(function)(*inputs)) != pytest.approx(right, abs=1e-2)
+        (event,) = events("precision")
+        assert event.code == code and __file__ in event.message
+        devicesafe.events(clear=True)
 
 
 LOSSES = {

@@ -198,15 +198,20 @@ class Logits(Limit):
                 "batch was within [0, 1]. Pass probabilities: apply sigmoid or softmax first."
             )
             found.append(Problem(Code.LOGITS_MISREAD, message))
-        if logits and _tied_share(metric) > 1e-4:
-            wide = metric.preds[0].dtype == torch.float64
-            cure = "Rescale the scores" if wide else f"{_FLOAT64} for logits up to 36, or rescale the scores"
-            message = (
-                f"Large logits all became 0 or 1, so their order is lost and the value is off. {cure}: divide them by "
-                "a constant, which keeps their order."
-            )
-            found.append(Problem(Code.LOGITS_SATURATED, message, "tm-sigmoid-saturation"))
-        return found
+        return found + saturation(metric) if logits else found
+
+
+def saturation(metric: Any) -> list[Problem]:
+    """Look for ties among the scores that an exact curve has made from logits."""
+    if not _tied_share(metric) > 1e-4:
+        return []
+    is_wide = metric.preds[0].dtype == torch.float64
+    cure = "Rescale the scores" if is_wide else f"{_FLOAT64} for logits up to 36, or rescale the scores"
+    message = (
+        f"Large logits all became 0 or 1, so their order is lost and the value is off. {cure}: divide them by a "
+        "constant, which keeps their order."
+    )
+    return [Problem(Code.LOGITS_SATURATED, message, "tm-sigmoid-saturation")]
 
 
 def _runs(sizes: tuple[int, ...]) -> list[tuple[int, int, int]]:

@@ -18,7 +18,7 @@ from devicesafe._compat.torchmetrics import Method, Proxy
 from devicesafe._context import RunContext
 from devicesafe._dispatch import call_site
 from devicesafe._events import Code, Event, recording
-from devicesafe._metrics import call
+from devicesafe._metrics import call, float32_limits, function_limits
 from devicesafe._metrics.precision import FLOORS, WIDER, Floor
 from devicesafe._metrics.runtime import ATTRIBUTE, MetricOptions, MetricRuntime, MetricTraits
 from devicesafe._placement import CPU
@@ -65,6 +65,8 @@ class FunctionCalls:
         self._proxies: dict[torch.device, tuple[Proxy, MetricRuntime]] = {}
         self._may_have_gradient = not str(getattr(function, "__module__", "")).startswith(_COUNTING)
         self._said: set[Code] = set()
+        self._limit = function_limits.test_for(function)
+        self._limit_checks = 0 if self._limit is None else float32_limits.BATCH_CHECKS  # that are left
 
     @property
     def was_used(self) -> bool:
@@ -85,7 +87,16 @@ class FunctionCalls:
         if needs_gradient and any(tensor.requires_grad for tensor in _trees.tensors(result)):
             self._may_have_gradient = True
             return self._as_loss(args, kwargs)
+        if self._limit_checks:
+            self._check_limit(runtime, device, args, kwargs)
         return result
+
+    def _check_limit(self, runtime: MetricRuntime, device: torch.device, args: Args, kwargs: Kwargs) -> None:
+        self._limit_checks -= 1
+        if self._limit is not None and runtime.floor is not None:
+            for problem in function_limits.check(self._limit, args, kwargs, runtime.floor):
+                message = f"In its call at {call_site.user_line()}: {problem.message}"
+                runtime.say_problem(device, problem._replace(message=message))
 
     def _as_loss(self, args: Args, kwargs: Kwargs) -> object:
         why = "an input needs a gradient, so it is taken for a loss. If it is only logged, detach its inputs"
