@@ -9,6 +9,7 @@ import torch
 
 PARTS = {
     "metrics": "calls",
+    "functions": "calls",
     "batches": "calls",
     "importing": "calls",
     "perplexity": "memory",
@@ -24,6 +25,7 @@ PARTS = {
     "coverage": "sizes",
     "planted": "sizes",
     "operators": "operators",
+    "long_16_bit_run": "training",
 }
 
 
