@@ -19,7 +19,7 @@ class Regressor(pl.LightningModule):
         super().__init__()
         self.net = torch.nn.Sequential(torch.nn.Linear(10, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1))
         self.scores = MetricCollection({"MAE": MeanAbsoluteError(), "MSE": MeanSquaredError(), "R2": R2Score()})
-        self.seen: list[torch.Tensor] = []
+        self.predictions: list[torch.Tensor] = []
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return 150 + 75 * self.net(x).squeeze(1)
@@ -31,14 +31,14 @@ class Regressor(pl.LightningModule):
         predicted = self(batch[0])
         self.scores.update(predicted, batch[1])
         self.log_dict(self.scores)
-        self.seen.append(torch.stack([batch[1], predicted]))
+        self.predictions.append(predicted)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
 def run(callbacks: list[pl.Callback]) -> tuple[dict[str, float], torch.Tensor]:
-    """The logged scores, and the targets and predictions that they are about."""
+    """Return the logged scores, and the true targets and the predictions that they are about."""
     x, y = datasets.load_diabetes(return_X_y=True)
     parts = model_selection.train_test_split(preprocessing.scale(x), y, test_size=140, random_state=1)
     x_train, x_test, y_train, y_test = (torch.tensor(part, dtype=torch.float32) for part in parts)
@@ -57,7 +57,7 @@ def run(callbacks: list[pl.Callback]) -> tuple[dict[str, float], torch.Tensor]:
     trainer.fit(model, DataLoader(TensorDataset(x_train, y_train), 32, shuffle=True))
     held_out = TensorDataset(x_test.repeat(PASSES, 1), y_test.repeat(PASSES))
     (scores,) = trainer.test(model, DataLoader(held_out, 8), verbose=False)
-    return dict(scores), torch.cat(model.seen, 1).double()
+    return dict(scores), torch.stack([held_out.tensors[1], torch.cat(model.predictions).float()]).double()
 
 
 def main() -> None:

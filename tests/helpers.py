@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import devicesafe
+from devicesafe._dispatch.mode import thread_state
 
 ROOT = Path(__file__).parents[1]
 aten = torch.ops.aten
@@ -17,6 +18,11 @@ WARNINGS = ("fallback", "repair", "fault", "precision")
 
 def events(*kinds):
     return [event for event in devicesafe.events() if event.kind in kinds]
+
+
+def is_users_call():
+    """Tell the run's own call of a compiled graph from those that a check makes."""
+    return thread_state.suspensions == 0
 
 
 def scaled(factor):

@@ -15,7 +15,7 @@ from devicesafe._dispatch.call import Call
 from devicesafe._metrics import discovery
 from devicesafe._ops import on_cpu
 from devicesafe.lightning import DeviceSafe
-from tests.helpers import ROOT, WARNINGS, Scorer, aten, events, loader, python, rule_file, trainer
+from tests.helpers import ROOT, WARNINGS, Scorer, aten, events, is_users_call, loader, python, rule_file, trainer
 from tests.leaks import leaks
 from tests.steps import Works, assert_identical, in_steps
 
@@ -36,12 +36,12 @@ def test_a_model_that_is_compiled_in_configure_model_never_runs_eagerly():
 
     class Module(Works):
         def configure_model(self):
-            backend = lambda graph, inputs: lambda *args: runs.append(1) or graph(*args)  # noqa: E731
+            backend = lambda graph, inputs: lambda *args: runs.append(is_users_call()) or graph(*args)  # noqa: E731
             self.net = torch.compile(torch.nn.Linear(4, 4), backend=backend)
 
     module = Module(lambda: module.net(torch.ones(2, 4)))
     trainer(DeviceSafe(audit="always")).fit(module, range(5))
-    assert len(runs) == 5
+    assert sum(runs) == 5
 
 
 @pytest.mark.once

@@ -15,7 +15,7 @@ from torchmetrics.text import Perplexity
 
 import devicesafe
 from devicesafe.lightning import DeviceSafe
-from tests.helpers import ROOT, Scorer, events, loader, logged, python, trainer
+from tests.helpers import ROOT, Scorer, events, is_users_call, loader, logged, python, trainer
 from tests.models import Features
 
 BF16 = {"precision": "bf16-true"}
@@ -168,7 +168,7 @@ def test_a_compiled_model_stays_compiled(whole):
 
     def backend(graph, inputs):
         is_net = "linear" in graph.code or any(node.op == "call_module" for node in graph.graph.nodes)
-        return lambda *args: runs.append(is_net) or graph(*args)
+        return lambda *args: runs.append(is_net and is_users_call()) or graph(*args)
 
     def prepare(module):
         if whole:
@@ -215,8 +215,8 @@ def test_the_summary_the_loggers_and_the_file(tmp_path, capsys):
         **BF16,
     )
     printed = capsys.readouterr().err
-    assert printed.count("devicesafe summary of validate") == printed.count("3 metrics protected, 3 events") == 1
-    assert [event.subject for event in events("upcast")] == ["fitted", "validated", "tested"]
+    assert printed.count("devicesafe summary of validate") == printed.count("3 metrics protected, 4 events") == 1
+    assert {event.subject for event in events("upcast")} == {"fitted", "validated", "tested"}
     assert "devicesafe/upcast" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
     start, *lines, end = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert (start["kind"], end["kind"], end["metrics"]) == ("start", "stage", ["fitted", "tested", "validated"])

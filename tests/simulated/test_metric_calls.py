@@ -10,6 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import devicesafe
 from devicesafe._metrics import call
+from devicesafe._metrics.accumulation import FIRST_UPDATES
 from devicesafe._metrics.call import AsStock, Checked, Direct, Facts, OnCpu, plan
 from devicesafe._metrics.op_check import DueCheck
 from devicesafe._metrics.reasons import ASKED_FOR
@@ -109,7 +110,8 @@ def test_a_steady_update_passes_through_few_files(device):
 
 def test_a_watched_update_passes_through_few_files():
     metric, batch = devicesafe.wrap(MeanSquaredError()).to("mps"), batch_on("mps", "error", torch.float32)
-    metric.update(*batch)
+    for _ in range(FIRST_UPDATES):  # these also pass through the check for sums that stall
+        metric.update(*batch)
     with devicesafe.testing.counting() as counts:
         files = files_run_by(lambda: metric.update(*(each[1:] for each in batch)))
     assert counts.to_host and len(files) <= 14, files

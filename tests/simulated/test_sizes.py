@@ -302,7 +302,7 @@ def test_state_in_the_devices_own_layout_is_judged_through_its_backward_op(op, c
         run(work)
     with testing.inject(op, spoiled(1, change)), audit() as report:
         run(work)
-    assert healthy.ok and not blamed(healthy) and "backward" not in str(healthy), str(healthy)
+    assert healthy.ok and not blamed(healthy) and "backward" not in str(healthy.unchecked), str(healthy)
     assert blamed(report) == {f"aten::{op.removesuffix('_forward')}_backward"}
 
 

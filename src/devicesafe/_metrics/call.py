@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -114,7 +114,8 @@ def call_eagerly(
     try:
         result = _run_steady(runtime, metric, phase, method, args, kwargs)
         if result is _NOT_STEADY:
-            args, kwargs = inputs.widen_integers(runtime, args, kwargs)
+            if not _are_ready(args, kwargs, target_device(metric), runtime.unfit_dtypes):
+                args, kwargs = inputs.widen_integers(runtime, args, kwargs)
             result = run(MetricCall(runtime, metric, phase, method, args, kwargs))
         if runtime.limits.limit is not None and phase != "forward":
             _check_float32_limits(runtime, metric, phase, args, kwargs)
@@ -485,7 +486,7 @@ def _run_with_inputs(device: torch.device, call: MetricCall, checker: MetricOpCh
         return method(*args, **kwargs)
 
 
-def _are_ready(args: Args, kwargs: Kwargs, device: torch.device, unfit: dict[torch.dtype, torch.dtype]) -> bool:
+def _are_ready(args: Args, kwargs: Kwargs, device: torch.device, unfit: Container[torch.dtype]) -> bool:
     """Return whether each argument is a plain value, or a tensor on `device` whose dtype is not among `unfit`."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
