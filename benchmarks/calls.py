@@ -1,19 +1,25 @@
 """The cost of single calls: a metric's, `colocate`, and the import."""
 
 import collections
+import functools
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins import HalfPrecision
 from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics.functional import r2_score
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from benchmarks.timing import Row, race
-from devicesafe import colocate, wrap
+from devicesafe import Config, colocate, wrap
+from devicesafe._context import RunContext
+from devicesafe._metrics.functional import RunFunctions
 
 Pair = collections.namedtuple("Pair", "ids mask")
 
@@ -52,6 +58,26 @@ def _metric(
             )
         yield row
     yield race(f"{name}.forward", limit and 1.25, lambda: ours(x, y), lambda: stock(x, y))
+
+
+def functions() -> Iterator[Row]:
+    """Time a protected function, as `wrap` returns it and as a run finds it, and then the same metric's `update`."""
+    scores, labels = torch.randn(256, 10), torch.randint(10, (256,))
+    yield from _function(multiclass_accuracy, lambda: MulticlassAccuracy(10), (scores, labels), 1.25, num_classes=10)
+    yield from _function(r2_score, R2Score, tuple(torch.randn(2, 256)), None)
+
+
+def _function(
+    function: Any, make: Callable[[], Metric], batch: tuple[torch.Tensor, ...], limit: float | None, **options: int
+) -> Iterator[Row]:
+    def timed(name: str, target: float | None, *pair: Callable[..., object], **options: int) -> Row:
+        return race(name, target, *(functools.partial(each, *batch, **options) for each in pair), calls=10)
+
+    yield timed(f"wrap({function.__name__})", limit, wrap(function), function, **options)
+    with RunFunctions(RunContext(Config()), lambda: False).protected():  # as a callback does
+        row = timed(f"{function.__name__} in a run", limit, function, function.__wrapped__, **options)
+    yield row
+    yield timed("  beside its class's update", None, wrap(make()).update, make().update)
 
 
 def batches() -> Iterator[Row]:

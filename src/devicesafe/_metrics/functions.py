@@ -18,7 +18,7 @@ from devicesafe._compat.torchmetrics import Method, Proxy
 from devicesafe._context import RunContext
 from devicesafe._dispatch import call_site
 from devicesafe._events import Code, Event, recording
-from devicesafe._metrics import call
+from devicesafe._metrics import call, float32_limits, function_limits
 from devicesafe._metrics.precision import FLOORS, WIDER, Floor
 from devicesafe._metrics.runtime import ATTRIBUTE, MetricOptions, MetricRuntime, MetricTraits
 from devicesafe._placement import CPU
@@ -65,26 +65,38 @@ class FunctionCalls:
         self._proxies: dict[torch.device, tuple[Proxy, MetricRuntime]] = {}
         self._may_have_gradient = not str(getattr(function, "__module__", "")).startswith(_COUNTING)
         self._said: set[Code] = set()
+        self._limit = function_limits.test_for(function)
+        self._limit_checks = 0 if self._limit is None else float32_limits.BATCH_CHECKS  # that are left
 
     @property
     def was_used(self) -> bool:
         return bool(self._proxies)
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> object:
+    def call(self, args: Args, kwargs: Kwargs) -> object:
         device, requires_grad, has_network = survey((*args, *kwargs.values()) if kwargs else args)
         if has_network:
             return self.as_stock(Code.FUNCTION_HAS_NETWORK, "it is given a network, whose dtype is yours", args, kwargs)
         needs_gradient = requires_grad and torch.is_grad_enabled()
         if self._may_have_gradient and (needs_gradient or functions_compat.is_in_custom_forward()):
             return self._as_loss(args, kwargs)
-        if device not in self._proxies:
-            self._proxies[device] = new_proxy(self.function, device, self.options)
-        proxy, runtime = self._proxies[device]
+        try:
+            proxy, runtime = self._proxies[device]
+        except KeyError:
+            proxy, runtime = self._proxies[device] = new_proxy(self.function, device, self.options)
         result = call.call_eagerly(runtime, proxy, "call", self.function, args, kwargs)
         if needs_gradient and any(tensor.requires_grad for tensor in _trees.tensors(result)):
             self._may_have_gradient = True
             return self._as_loss(args, kwargs)
+        if self._limit_checks:
+            self._check_limit(runtime, device, args, kwargs)
         return result
+
+    def _check_limit(self, runtime: MetricRuntime, device: torch.device, args: Args, kwargs: Kwargs) -> None:
+        self._limit_checks -= 1
+        if self._limit is not None and runtime.floor is not None:
+            for problem in function_limits.check(self._limit, args, kwargs, runtime.floor):
+                message = f"In its call at {call_site.user_line()}: {problem.message}"
+                runtime.say_problem(device, problem._replace(message=message))
 
     def _as_loss(self, args: Args, kwargs: Kwargs) -> object:
         why = "an input needs a gradient, so it is taken for a loss. If it is only logged, detach its inputs"
@@ -108,14 +120,14 @@ class ProtectedFunction:
 
     def __init__(self, function: Method, context: RunContext) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._calls = FunctionCalls(function, MetricOptions(context, name_of(function)))
+        self._call = FunctionCalls(function, MetricOptions(context, name_of(function))).call
         self._floor = FLOORS[context.config.metric_dtype]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not dynamo.is_compiling():
-            return dynamo.call_untraced(self._calls, args, kwargs) if dynamo.may_trace() else self._calls(args, kwargs)
+            return dynamo.call_untraced(self._call, args, kwargs) if dynamo.may_trace() else self._call(args, kwargs)
         function, traced_args, kwargs, precision = prepare_traced(
-            self.__wrapped__, self._calls, self._floor, args, kwargs
+            self.__wrapped__, self._call, self._floor, args, kwargs
         )
         with precision():
             return function(*traced_args, **kwargs)
