@@ -88,7 +88,8 @@ def backend_of(module: nn.Module) -> object:
 
 
 def is_fx_tracing() -> bool:
-    return bool(torch.fx._symbolic_trace._is_fx_tracing_flag)
+    tracer: Any = torch.fx._symbolic_trace  # its public function logs a warning
+    return bool(tracer._get_is_fx_tracing() if hasattr(tracer, "_get_is_fx_tracing") else tracer._is_fx_tracing_flag)
 
 
 def is_inside_compiled_function() -> bool:

@@ -48,7 +48,8 @@ def _torch_ops() -> Iterator[str]:
     yield from _names("torch", "ops.aten.mm.default._op_dk ops.aten.mm.default._schema cuda._lazy_call")
     yield from _names("torch", "nn.Module._call_impl autograd.graph.Node _ops.HigherOrderOperator.name")
     yield from _names("torch._dynamo", "eval_frame.skip_code eval_frame.set_eval_frame OptimizedModule utils.counters")
-    yield from _names("torch.fx._symbolic_trace", "_is_fx_tracing_flag")
+    if not hasattr(torch.fx._symbolic_trace, "_get_is_fx_tracing"):  # from torch 2.14
+        yield "torch.fx._symbolic_trace:_is_fx_tracing_flag"
 
 
 def _torchmetrics() -> Iterator[str]:

@@ -125,6 +125,6 @@ class CompiledCode:
             self._say(COMPILED_EARLIER)
 
     def _say(self, message: str) -> None:
-        if not self._has_said:
+        if not self._has_said and self._ops.device_types:  # with none, an event has said that no op is checked
             self._has_said = True
             self._context.emit(Code.COMPILED_CODE, SUBJECT, self._ops.device_types[-1], message)
