@@ -5,7 +5,6 @@ the sample's outputs or gradients. It is silent if the report blames nothing, an
 """
 
 import contextlib
-import faulthandler
 import functools
 import json
 import re
@@ -123,10 +122,19 @@ def _try_all(dtype: str, journal: Path, pattern: str = "") -> None:
     done = _read(journal)
     names = list(samples.operators())
     last = max((names.index(name) for name, _ in done.values()), default=0)
+
+    def note(what: str, name: str, outcome: str) -> None:
+        done[what] = [name, outcome]
+        with journal.open("a") as file:
+            print(json.dumps([what, name, outcome]), file=file)
+
     for name in names[last:]:
         entry = samples.operators()[name]
         if not (re.search(pattern, name) and samples.supports(entry, getattr(torch, dtype))):
             continue
+        if name in done and done[name][1] == "begun":
+            continue  # its healthy sample ended the process
+        note(name, name, "begun")
         try:
             sample = _largest_sample(entry, getattr(torch, dtype))
             right, results = run(sample, Results())
@@ -134,13 +142,12 @@ def _try_all(dtype: str, journal: Path, pattern: str = "") -> None:
                 continue  # it draws random numbers
         except Exception:
             continue  # the device lacks it
+        note(name, name, "healthy")
         faults = [(op, at, kind) for op, count in results.counts.items() for at in range(count) for kind in spoils]
         for op, position, kind in faults:
             if (fault := f"{kind} in result {position} of {op}") not in done:
                 for outcome in _trial(sample, right, op, kernel_with(spoils[kind], position)):
-                    done[fault] = [name, outcome]
-                    with journal.open("a") as file:
-                        print(json.dumps([fault, name, outcome]), file=file)
+                    note(fault, name, outcome)
 
 
 def _trial(sample: samples.Sample, right: list[Tensor], op: Any, kernel: Callable[..., Any]) -> Iterator[str]:
@@ -183,6 +190,5 @@ if __name__ == "__main__":
     from benchmarks.__main__ import quieten
 
     quieten()
-    faulthandler.enable()
     testing.simulate_mps()
     _try_all(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])
