@@ -139,9 +139,11 @@ def _try_all(dtype: str, journal: Path, pattern: str = "") -> None:
             sample = _largest_sample(entry, getattr(torch, dtype))
             right, results = run(sample, Results())
             if not _same(right, run(sample, contextlib.nullcontext())[0]):
-                continue  # it draws random numbers
+                note(name, name, "random")
+                continue
         except Exception:
-            continue  # the device lacks it
+            note(name, name, "refused")  # the device lacks it
+            continue
         note(name, name, "healthy")
         faults = [(op, at, kind) for op, count in results.counts.items() for at in range(count) for kind in spoils]
         for op, position, kind in faults:

@@ -138,6 +138,22 @@ def test_a_healthy_large_call_passes_whole_without_the_cpu_running_it_again(smal
     assert not [line for line in report.unchecked if "large" in line or "sample" in line or "failed" in line]
 
 
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_gradient_that_is_all_noise_hides_no_wrong_tile_in_another(small_limits, monkeypatch, is_wrong):
+    monkeypatch.setattr(scan.Scan, "on_cpu", lambda self: 1 / 0)
+    planted = testing.inject("convolution_backward", wrong_tile(1)) if is_wrong else contextlib.nullcontext()
+    with planted, audit() as report:
+        run(layer(lambda: nn.Sequential(nn.Conv2d(24, 32, 3), nn.BatchNorm2d(32)), 8, 24, 10, 10))
+    assert blamed(report) == ({"aten::convolution_backward"} if is_wrong else set()) and "sample" not in str(report)
+
+
+def test_a_wrong_value_in_a_masked_row_is_found():
+    scores = torch.randn(12, 30).masked_fill(torch.ones(12, 30).triu(1).bool(), -torch.inf).to("mps")
+    with testing.inject("_softmax", wrong_tile()) as fault, audit() as report:
+        scores.softmax(1)
+    assert fault.calls and blamed(report) == {"aten::_softmax"}
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_fault_that_begins_at_a_size_is_found_and_repaired(small_limits, seed):
     a, b = torch.randn(150, 40), torch.randn(40, 170)

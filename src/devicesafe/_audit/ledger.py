@@ -17,7 +17,7 @@ from devicesafe._verify.verdict import Gap
 
 MAX_TRIES = 8  # for a signature whose results are all zeros, or too small beside their rounding to judge
 FEW_ELEMENTS = 1 << 15  # elements; such a call is cheap enough to check in each of several modules
-MAX_MODULES = 8
+MAX_MODULES, MODULES_ELEMENTS = 8, 1 << 16  # in how many, and on how many elements in all
 FIRST_STEPS = 3  # optimizer steps after which such signatures, and those with a constant input, are checked again
 MAX_SIGNATURES = 20_000
 LARGER = 1.1  # times the largest call of its size class so far; faults begin at a size
@@ -69,6 +69,7 @@ class Ledger:
         self._gaps: dict[tuple[str, Gap], None] = {}
         self._op_tries: Counter[tuple[str, str]] = Counter()  # by op and kind of device
         self._checked_ops: set[tuple[str, str]] = set()
+        self._fully_judged: set[str] = set()  # the ops of which some call had all its results judged
         self._largest: dict[Signature, int] = {}  # the elements of the largest call that was checked, by kind
         self._phase: StepPhase = "forward"
         self._steps = 0
@@ -124,8 +125,9 @@ class Ledger:
         if record.due_again is not None:
             return record.due_again
         modules = record.modules
-        is_new_module = modules is not None and len(modules) < MAX_MODULES and site.identity(call) not in modules
-        return Novelty.REPEAT if is_new_module else None
+        if modules is None or len(modules) >= MAX_MODULES or len(modules) * _elements(call) >= MODULES_ELEMENTS:
+            return None
+        return None if site.identity(call) in modules else Novelty.REPEAT
 
     def note(self, record: Record, site: CallSite, checked: CheckedCall) -> None:
         call, verdict = checked.call, checked.verdict
@@ -148,6 +150,8 @@ class Ledger:
             record.gave_only_zeros = True
             return
         record.is_checked = True
+        if not verdict.gaps:
+            self._fully_judged.add(record.op)
         record.is_in_part |= not checked.sees_all
         self._checked_ops.add((record.op, record.device_type))
         self._largest[_kind(call)] = max(self._largest.get(_kind(call), 0), _elements(call))
@@ -163,7 +167,7 @@ class Ledger:
         checked = {record.op for record in records if record.is_checked}
         zeros = {record.op for record in records if record.gave_only_zeros}
         # Inputs on which a check proves nothing are no news about an op that other inputs have shown right.
-        gaps = [(op, gap) for op, gap in self._gaps if not (gap.is_about_inputs and op in checked)]
+        gaps = [(op, gap) for op, gap in self._gaps if not (gap.is_about_inputs and op in self._fully_judged)]
         first_of_each: dict[tuple[str, Code], tuple[str, Gap]] = {}
         for op, gap in [*gaps, *((op, _ONLY_ZEROS) for op in sorted(zeros - checked))]:
             first_of_each.setdefault((op, gap.code), (op, gap))

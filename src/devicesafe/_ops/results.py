@@ -7,6 +7,7 @@ import torch
 from devicesafe._dispatch.call import Call
 from devicesafe._ops.spec import Cut, Shapes, register
 
+_BINS = "its bins differ from the CPU's, which rounding at an edge can cause"
 _RACE = "it writes some places twice, and either write may win"
 
 
@@ -69,8 +70,8 @@ register(
     is_elementwise=True,
 )
 register("_to_copy copy", why_undefined=_cast_out_of_range)
-register("nan_to_num nextafter frexp histc", depends_on_dtype=True)
-register("histc", why_undefined=lambda call: "its bins differ from the CPU's, which rounding at an edge can cause")
+register("nan_to_num nextafter frexp histc histogram", depends_on_dtype=True)
+register("histc histogram", why_undefined=lambda call: _BINS)
 
 register("index_put _index_put_impl_", why_undefined=_index_put_race)
 register("scatter", why_undefined=_scatter_race)

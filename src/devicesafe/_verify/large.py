@@ -107,15 +107,16 @@ class _Member:
         self._before, self._call, self._returned, self._kernel, self._reduced = before, call, returned, kernel, reduced
         self._slicer = Slicer(call, returned)
         self._cuts = self._slicer.cuts()
-        self._differences = [Difference()] * len(self._cuts)
+        self._differences: list[list[Difference]] = [[] for _ in self._cuts]
+        self._is_noise = False  # whether a sample was too sensitive to rounding to be judged
 
     @property
     def largest_share(self) -> float:
-        return max((each.share for each in self._differences), default=0.0)
+        return max((each.share for found in self._differences for each in found), default=0.0)
 
     @property
     def is_inconsistent(self) -> bool:
-        return any(each.is_gross for each in self._differences)
+        return not self._is_noise and any(each.is_gross for found in self._differences for each in found)
 
     def scan(self, on_cpu: bool = False) -> Gap | None:
         """Scan each cut, and return the reason if some elements went unseen."""
@@ -140,11 +141,13 @@ class _Member:
 
     def judge(self) -> list[Judged]:
         slicer = self._slicer
-        samples = [slicer.sample(cut, each.place) for cut, each in zip(self._cuts, self._differences, strict=True)]
+        pairs = zip(self._cuts, self._differences, strict=True)
+        samples = [slicer.sample(cut, each.place) for cut, found in pairs for each in found or [Difference()]]
         if not all(sample.ranges for sample in samples) or not samples:
             if slicer.fits_on_host(Part()):
                 return [judge_part(self._before, self._call, self._returned, Part(), self._reduced)]
         found = [self._judge_sample(sample) for sample in samples] or [Judged(TOO_LARGE)]
+        self._is_noise = any(gap.code is Code.OP_INCONCLUSIVE for each in found for gap in each.verdict.gaps)
         if any(each.verdict.is_bad for each in found) and slicer.fits_on_host(Part()):
             # The whole call makes a better reproducer, and has the last word.
             return [judge_part(self._before, self._call, self._returned, Part(), self._reduced)]

@@ -104,7 +104,8 @@ class References:
             wide = tensor.to(_wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
             if perturb:
                 signs = torch.empty(tensor.shape, dtype=torch.int8).random_(2, generator=self._generator)
-                wide.addcmul_(wide, signs.mul_(2).sub_(1), value=self.eps(tensor.dtype))
+                finite = wide if wide.is_complex() else wide.nan_to_num(0, 0, 0)  # a mask of -inf must not become NaN
+                wide.addcmul_(finite, signs.mul_(2).sub_(1), value=self.eps(tensor.dtype))
             return wide
 
         changes: dict[str, object] = {

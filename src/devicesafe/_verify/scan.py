@@ -49,23 +49,26 @@ class Scan:
         self._spec, self.slicer = spec_of(call.op), Slicer(call, returned)
         self._keys = [key for key, _ in keyed_outputs(call, returned)]
 
-    def on_device(self, is_exact: bool) -> Difference:
+    def on_device(self, is_exact: bool) -> list[Difference]:
         """Compare the result with the same op on tiles. `is_exact` says that the device's matmuls keep float32."""
-        can_project = is_exact and self._can_project()
-        if can_project and self._projection_agrees():
-            return Difference()
+        disagreeing = self._disagreeing_projections() if is_exact and self._can_project() else None
+        if disagreeing == []:
+            return []
         elements = TILE_ELEMENTS if self._cut.linear is None else MAX_TILE_ELEMENTS
         tiles = self.slicer.tiles(self._cut.axes, Part({}, self._cut), elements)
-        found = largest(self._compare_on_device(tile, is_exact) for tile in tiles)
-        return dataclasses.replace(found, is_gross=True) if can_project else found
+        found = _largest_of_each_output(self._compare_on_device(tile, is_exact) for tile in tiles)
+        # A vector is projected to one number, which may be all noise.
+        if any(len(self.slicer.shapes[key]) > 1 for key in disagreeing or ()):
+            return [dataclasses.replace(each, is_gross=True) for each in found or [Difference()]]
+        return found
 
-    def on_cpu(self) -> tuple[Difference, bool]:
+    def on_cpu(self) -> tuple[list[Difference], bool]:
         """Compare the result with the CPU's, tile by tile. Also return whether all tiles were within the limit."""
         tiles = list(self.slicer.tiles(self._cut.axes, Part({}, self._cut), TILE_ELEMENTS))
-        found = largest(map(self._compare_on_cpu, itertools.islice(tiles, MAX_TILES_ON_CPU)))
+        found = _largest_of_each_output(map(self._compare_on_cpu, itertools.islice(tiles, MAX_TILES_ON_CPU)))
         return found, len(tiles) <= MAX_TILES_ON_CPU
 
-    def _compare_on_device(self, tile: Part, is_exact: bool) -> Difference:
+    def _compare_on_device(self, tile: Part, is_exact: bool) -> list[Difference]:
         if self.slicer.elements(tile) > 2 * MAX_TILE_ELEMENTS:
             raise TooLargeError
         piece = with_own_outputs(tile.inputs(self._before, Tensor.contiguous))
@@ -78,14 +81,14 @@ class Scan:
             expected = piece.outputs(self._kernel(piece))
         return self._compare(tile, tile.outputs(self._call, self._returned, Tensor.detach), expected, is_exact)
 
-    def _compare_on_cpu(self, tile: Part) -> Difference:
+    def _compare_on_cpu(self, tile: Part) -> list[Difference]:
         if self.slicer.elements(tile) > MAX_TILE_ELEMENTS:
             raise TooLargeError
         piece = copies.in_float32(tile.inputs(self._before))
         expected = piece.outputs(on_cpu.reference(piece))
         return self._compare(tile, tile.outputs(self._call, self._returned, host_copy), expected, True)
 
-    def _compare(self, tile: Part, actual: list[object], expected: list[object], is_exact: bool) -> Difference:
+    def _compare(self, tile: Part, actual: list[object], expected: list[object], is_exact: bool) -> list[Difference]:
         may_differ = self._spec.ties is not None or self._spec.identities is not None or self._spec.why_undefined
         found = []
         for key, ours, theirs in zip(self._keys, actual, expected, strict=False):
@@ -99,7 +102,7 @@ class Scan:
                 if may_differ and not ours.is_floating_point():  # an equal value may be elsewhere
                     share, is_gross = 1e-3, False
                 found.append(Difference(share, (key, place), is_gross))
-        return largest(found)
+        return found
 
     # ---- linear ops ------------------------------------------------------------------------------------------------
 
@@ -120,7 +123,7 @@ class Scan:
         extra = sum(math.prod(shapes[key]) // shapes[key][dim] for key, dim in dims.items())
         return extra + sum(tensor.numel() for tensor in needs_a_copy) <= MAX_TILE_ELEMENTS
 
-    def _projection_agrees(self) -> bool:
+    def _disagreeing_projections(self) -> list[Key]:
         """Compare a random weighted sum of the results with the op on that sum of its inputs, which costs far less."""
         dims, call = self._projected_tensors(), self._call.replace(**self._cut.changes)
         key, dim = next(iter(dims.items()))
@@ -133,15 +136,18 @@ class Scan:
         small = call.replace(**changes)
         small = small if self._spec.fit_arguments is None else self._spec.fit_arguments(small)
         pairs = zip(keyed_outputs(self._call, self._returned), small.outputs(self._kernel(small)), strict=True)
+        disagreeing = []
         for (key, ours), theirs in pairs:
             if key in dims and isinstance(ours, Tensor) and isinstance(theirs, Tensor):
                 if _largest_difference(_project(ours, dims[key], weights), theirs)[0] > _PROJECTION_NOISE:
-                    return False
-        return True
+                    disagreeing.append(key)
+        return disagreeing
 
 
-def largest(differences: Iterable[Difference]) -> Difference:
-    return max(differences, key=lambda each: each.share, default=Difference())
+def _largest_of_each_output(tiles: Iterable[list[Difference]]) -> list[Difference]:
+    """Keep outputs apart. One may be all noise, as is the gradient of a bias in front of a norm."""
+    in_order = sorted(itertools.chain.from_iterable(tiles), key=lambda each: each.share)
+    return list({each.place and each.place[0]: each for each in in_order}.values())
 
 
 def with_own_outputs(piece: Call) -> Call:
