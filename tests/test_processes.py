@@ -64,7 +64,7 @@ def test_lightning_syncs_the_right_values_and_each_rank_has_its_log(tmp_path, co
     for rank, name in enumerate(["log.jsonl", "log.rank1.jsonl"]):
         events = [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
         assert {event["rank"] for event in events} == {rank}
-        assert {event["kind"] for event in events} == {"upcast", "unchecked", *["precision"] * rank}
+        assert {event["kind"] for event in events} == {"start", "stage", "upcast", "unchecked", *["precision"] * rank}
     # Rank 1 alone has a warning, and rank 0 tells it.
     assert done.stderr.count("[precision]") == done.stderr.count("devicesafe on rank 1: [precision] overflowing") == 1
-    assert "precision overflowing on rank 1" in done.stderr
+    assert "overflowing on rank 1. [metric-overflow]" in done.stderr and "NEEDS ATTENTION" in done.stderr

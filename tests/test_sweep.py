@@ -32,7 +32,7 @@ class Everything(pl.LightningModule):
 
 
 def under_bf16_true(*callbacks):
-    module, data = Everything(), {name: batches(name) for name in CASES}
+    module, data = Everything(), {name: batches(name, torch.bfloat16) for name in CASES}  # as a model gives them
     steps = torch.utils.data.DataLoader(
         [{name: data[name][i] for name in CASES} for i in range(STEPS)], None, collate_fn=dict
     )
