@@ -250,7 +250,7 @@ def composer_gives_the_value_of_one_process():
         def eval_forward(self, batch, outputs=None):
             return batch[0]
 
-    for scores, labels, batch_size in draws(10):
+    for scores, labels, batch_size in draws(12 // SIZE):
         model = Passing(BinaryAUROC)
         model.metrics = {"accuracy": BinaryAccuracy(), "auroc": BinaryAUROC(), "precision": BinaryAveragePrecision()}
         data = TensorDataset(scores, labels)

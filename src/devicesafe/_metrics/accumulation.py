@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from devicesafe import _trees
 from devicesafe._compat import devices, modes
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.mode import FunctionMode, suspended
@@ -67,9 +68,10 @@ class Accumulation:
         self.next_watched = self.updates + 1 if self.updates < FIRST_UPDATES else 2 * self.updates
 
         def run(*args: object, **kwargs: object) -> object:
-            if modes.is_tracing():
+            held = states()
+            if modes.is_tracing() or not (held or _has_small_integers((args, kwargs))):
                 return method(*args, **kwargs)
-            with _Watch(states(), say if is_early else None) as watch:
+            with _Watch(held, say if is_early else None) as watch:
                 result = method(*args, **kwargs)
             for name, additions in watch.additions.items():
                 self._seen.setdefault(name, collections.deque(maxlen=5)).append(additions)
@@ -90,6 +92,10 @@ class Accumulation:
                 if name in self._seen and _can_fail(state)
             )
             return [problem for problem in found if problem is not None]
+
+
+def _has_small_integers(inputs: object) -> bool:
+    return any(tensor.dtype in integers.SMALL for tensor in _trees.tensors(inputs))
 
 
 def _can_fail(state: Tensor) -> bool:
