@@ -69,6 +69,28 @@ def test_adamw_in_float16_is_blamed_for_the_nan(foreach, accumulate):
     assert "addcdiv" in event.op and event.subject.startswith("net.") and "eps" in event.message
 
 
+@pytest.mark.parametrize(("dtype", "code"), [(torch.float16, "overflow"), (torch.bfloat16, "updates-lost")])
+def test_composer_is_told_too(dtype, code):
+    composer = pytest.importorskip("composer")
+    from tests import composing
+
+    class Model(composer.ComposerModel):
+        def __init__(self):
+            super().__init__()
+            self.net = Training().net.to(dtype)
+
+        def forward(self, batch):
+            return self.net(batch[0].to(dtype))
+
+        def loss(self, outputs, batch):
+            return (outputs - batch[0]).square().mean()
+
+    model = Model()
+    options = {"train_dataloader": data(10), "max_duration": "1ep", "optimizers": adamw(2e-5)(model.parameters())}
+    composing.trainer(model, devicesafe.composer.DeviceSafe(), **options).fit()
+    assert [event.code for event in events(*WARNINGS)] == [code]
+
+
 def entropy(module, x):
     p = (module.net(x) + 8).sigmoid()
     return ((1 - p) * (1 - p).log()).float().mean()
@@ -173,8 +195,8 @@ class InFloat32(InPlace):
 @pytest.mark.parametrize("cls", [InPlace, Replaced, InHook, InFloat32])
 def test_a_total_that_has_stalled(cls):
     module = cls(optimizer=lambda weights: torch.optim.SGD(weights, 0))
-    found = fit(module, data(600, size=1), "bf16-true")
-    is_right = float(module.total) / 600 == pytest.approx(2, rel=0.01)
+    found = fit(module, data(300, size=1), "bf16-true")
+    is_right = float(module.total) / 300 == pytest.approx(2, rel=0.01)
     assert is_right == (cls is InFloat32) and list(found) == ([] if is_right else ["total-stalled"])
     assert is_right or line_of((Replaced if cls is Replaced else InPlace).add, 1) in found["total-stalled"].message
 

@@ -55,7 +55,9 @@ def in_composer(model, data, is_guarded):
     composing.trainer(wrapped, *[devicesafe.composer.DeviceSafe()] * is_guarded, optimizers=optimizer, **options).fit()
 
 
-@pytest.mark.parametrize("fit", [pytest.param(in_lightning, marks=pytest.mark.once), in_transformers, in_composer])
+@pytest.mark.parametrize(
+    "fit", [*(pytest.param(each, marks=pytest.mark.once) for each in (in_lightning, in_transformers)), in_composer]
+)
 def test_fine_tuning_gives_stocks_weights(fit):
     if fit is in_composer:
         pytest.importorskip("composer")

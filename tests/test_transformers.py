@@ -20,6 +20,10 @@ pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 DeviceSafe = devicesafe.transformers.DeviceSafe
 
+WHEN_TO_EVALUATE = (
+    "eval_strategy" if hasattr(transformers.TrainingArguments, "eval_strategy") else "evaluation_strategy"
+)
+
 
 class Net(torch.nn.Module):
     def __init__(self):
@@ -62,7 +66,7 @@ def half_precision_scores():
 @pytest.mark.parametrize("stage", ["train", "evaluate", "predict"])
 def test_metrics_are_right_in_each_stage(stage, capsys):
     def scores(*callbacks):
-        run = make(*callbacks, compute_metrics=half_precision_scores(), eval_strategy="epoch")
+        run = make(*callbacks, compute_metrics=half_precision_scores(), **{WHEN_TO_EVALUATE: "epoch"})
         result = getattr(run, stage)(*[DATA] * (stage == "predict"))
         found = result.metrics if stage == "predict" else next(x for x in run.state.log_history if "eval_loss" in x)
         return [value for name in ("class", "function", "exact") for key, value in found.items() if key.endswith(name)]
