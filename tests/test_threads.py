@@ -73,7 +73,7 @@ def test_two_trainers_where_the_first_to_start_ends_first(tmp_path):
     assert_compiling_works()
     for name in ("first", "second"):
         lines = map(json.loads, (tmp_path / name).read_text().splitlines())
-        assert {line["subject"] for line in lines if "subject" in line} == {name}
+        assert {line["subject"] for line in lines if line["count"]} == {name}
 
 
 def test_wrapped_metrics_that_are_checked_in_four_threads():

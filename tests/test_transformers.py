@@ -73,7 +73,8 @@ def test_metrics_are_right_in_each_stage(stage, capsys):
 
     *found, exact = scores(DeviceSafe())
     assert found == pytest.approx([exact] * 2, rel=1e-5) and scores()[:2] == [float("inf")] * 2
-    assert capsys.readouterr().err.count(f"devicesafe summary of {stage}: 2 metrics protected") == 1
+    printed = capsys.readouterr().err
+    assert printed.count(f"devicesafe summary of {stage}") == printed.count("2 metrics protected") == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True, "gradient_accumulation_steps": 2}])

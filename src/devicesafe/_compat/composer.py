@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
-from types import FrameType
 
 from torch import Tensor, nn
 
+from devicesafe._compat import frames
 from devicesafe._errors import MissingPackageError
 
 try:
@@ -44,13 +43,7 @@ class StandIn(Device):
 
 def calling_trainer(state: State) -> Trainer | None:
     """Return the Trainer whose event is running. Callbacks are not given it."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, Trainer) and getattr(owner, "state", None) is state:
-            return owner
-        frame = frame.f_back
-    return None
+    return frames.calling_trainer(Trainer, state)
 
 
 def on_failure(trainer: Trainer, callback: Callable[[], None]) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any
 
+from devicesafe._compat import frames
 from devicesafe._errors import MissingPackageError
 
 try:
@@ -34,13 +33,7 @@ def missing_apis() -> list[str]:
 
 def calling_trainer(state: object) -> Any:
     """Return the Trainer whose event is running, or None. Callbacks are not given it."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, Trainer) and getattr(owner, "state", None) is state:
-            return owner
-        frame = frame.f_back
-    return None
+    return frames.calling_trainer(Trainer, state)
 
 
 def callbacks(trainer: Any) -> list[Any]:
