@@ -18,7 +18,7 @@ from devicesafe._events import Code, recording
 from devicesafe._placement import DeviceMover
 from devicesafe._text import brief
 from devicesafe._trainers.callback import CallbackBase, other_callbacks
-from devicesafe._trainers.lightning_batches import BATCH_ERRORS, LightningBatches
+from devicesafe._trainers.lightning_batches import BATCH_ERRORS, BATCH_HOOKS, LightningBatches
 from devicesafe._trainers.logged_values import LoggedValues
 from devicesafe._trainers.session import StageSession
 from devicesafe._warnings import warn
@@ -83,7 +83,9 @@ class DeviceSafe(CallbackBase, _Callback):
             # No public hook sits between the making of metrics and their cast to 16 bits.
             _patches.method_replaced(plugin, "convert_module", functools.partial(_scan_and_convert, session)),
             lightning_compat.wrap_batch_move(trainer, _moving_any_batch),
-            lightning_compat.around_callbacks(trainer, before_hook, functools.partial(self._finish, trainer)),
+            lightning_compat.around_callbacks(
+                trainer, BATCH_HOOKS, before_hook, functools.partial(self._finish, trainer)
+            ),
             lightning_compat.around_hooks(trainer, _WATCHED_HOOKS, session.watching_hook),
         )
         session.metrics.scan()
@@ -99,7 +101,8 @@ class DeviceSafe(CallbackBase, _Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session is not None:
-            self._session.begin_batch(batch, trainer.training, _is_last(trainer, batch_idx, dataloader_idx))
+            is_last = self._session.precision.uses_16_bits and _is_last(trainer, batch_idx, dataloader_idx)
+            self._session.begin_batch(batch, trainer.training, is_last)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
 

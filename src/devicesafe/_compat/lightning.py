@@ -59,16 +59,19 @@ def wrap_batch_move(trainer: object, wrapper: _patches.Wrapper) -> AbstractConte
 
 
 def around_callbacks(
-    trainer: object, before: Callable[[str, tuple[object, ...]], None], after_exception: Callable[[], None]
+    trainer: object,
+    names: Container[str],
+    before: Callable[[str, tuple[object, ...]], None],
+    after_exception: Callable[[], None],
 ) -> AbstractContextManager[None]:
-    """Call `before(hook_name, args)` ahead of all callbacks, and `after_exception` after their `on_exception`.
+    """Call `before(hook_name, args)` ahead of all callbacks for the hooks in `names`.
 
-    That is called even if one of them raises, and so keeps the rest from running.
+    `after_exception` follows their `on_exception`, even if one of them raises, and so keeps the rest from running.
     """
 
     def wrapper(original: Callable[..., None]) -> Callable[..., None]:
         def call_hooks(caller: object, hook_name: str, *args: object, **kwargs: object) -> None:
-            if caller is trainer:
+            if hook_name in names and caller is trainer:
                 before(hook_name, args)
             try:
                 original(caller, hook_name, *args, **kwargs)

@@ -43,7 +43,7 @@ class PrecisionMonitor:
         self._non_finite = non_finite.NonFinite(self._say)
         self._lost_updates = lost_updates.LostUpdates(self._say, self._name_of)
         self._originals: dict[str, Tensor] = {}
-        self._uses_16_bits = False
+        self.uses_16_bits = False
         self._batches: Counter[bool] = Counter()  # by whether they were for training
         self._last_batches: Counter[bool] = Counter()
         self._optimizer_steps = self._searches = 0
@@ -60,7 +60,7 @@ class PrecisionMonitor:
                 yield
             finally:
                 self.end()
-                if self._is_on and self._uses_16_bits:
+                if self._is_on and self.uses_16_bits:
                     with self._checking():
                         self._losses.read()
                         self._say_unseen()
@@ -102,7 +102,7 @@ class PrecisionMonitor:
         batches = self._batches[is_training]
         if batches == 1:
             return True
-        if not self._uses_16_bits or self._non_finite.has_told:
+        if not self.uses_16_bits or self._non_finite.has_told:
             return False
         if (
             is_training
@@ -131,17 +131,17 @@ class PrecisionMonitor:
         totals = Totals(self._say, self._batches[is_training])
         for tensor in filter(can_be_read, _trees.tensors(batch)):
             totals.note_new(tensor)
-        self._uses_16_bits = self._uses_16_bits or any(each.dtype in HALVES for each in self._model.parameters())
+        self.uses_16_bits = self.uses_16_bits or any(each.dtype in HALVES for each in self._model.parameters())
         angles = constants.Angles(self._model, self._originals, self._say)
         mode = PrecisionMode(self._model, self._non_finite, totals, angles, self._give_up)
-        mode.has_met_16_bits = self._uses_16_bits
+        mode.has_met_16_bits = self.uses_16_bits
         return mode
 
     def note_loss(self, loss: object) -> None:
         """Take a training batch's loss."""
         if dynamo.is_compiling() or not self._is_on or self._non_finite.has_told:
             return
-        if not (self._uses_16_bits or (self._mode is not None and self._mode.has_met_16_bits)):
+        if not (self.uses_16_bits or (self._mode is not None and self._mode.has_met_16_bits)):
             return
         if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
             return
@@ -165,20 +165,22 @@ class PrecisionMonitor:
         self._watching.close()
         self._settle()
 
+    @property
+    def watches_hooks(self) -> bool:
+        return self._mode is not None and not self._is_open and self.uses_16_bits and self._is_on
+
     @contextlib.contextmanager
     def watching_hook(self) -> Iterator[None]:
         """Watch the user's code that follows a watched batch, where totals are often kept."""
-        if self._mode is None or self._is_open or not self._uses_16_bits or not self._is_on:
-            yield
-            return
+        assert self._mode is not None
         with self._mode.active():
             yield
         self._settle()
 
     def _settle(self) -> None:
         assert self._mode is not None
-        self._uses_16_bits = self._mode.has_met_16_bits
-        if not self._uses_16_bits or not self._is_on:
+        self.uses_16_bits = self._mode.has_met_16_bits
+        if not self.uses_16_bits or not self._is_on:
             return
         with self._checking():
             self._mode.totals.settle()
@@ -191,7 +193,7 @@ class PrecisionMonitor:
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer_steps += 1
-        if self._is_on and self._uses_16_bits and not self._lost_updates.is_done_with(optimizer):
+        if self._is_on and self.uses_16_bits and not self._lost_updates.is_done_with(optimizer):
             with self._checking():
                 self._lost_updates.after_step(optimizer)
                 if self._device.type == "cpu":

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 
 # What Lightning raises for a frozen dataclass, float64 on mps, and a cyclic batch.
 BATCH_ERRORS = (ValueError, TypeError, RecursionError)
+# The hooks that `before_hook` needs to hear of.
+BATCH_HOOKS = frozenset(
+    {
+        *(f"on_{stage}_batch_start" for stage in ("train", "validation", "test", "predict")),
+        *("on_validation_epoch_end", "on_test_epoch_end", "on_validation_end", "on_test_end"),
+    }
+)
 
 
 class LightningBatches:
@@ -47,6 +54,8 @@ class LightningBatches:
             converted = convert_input(batch)
         if converted is None:
             converted = _trees.map_tensors(batch, convert_input)  # type: ignore[arg-type]
+        if converted is batch and not self._true_values:
+            return batch
         self._true_values.note_cast(batch, converted)
         if self._trainer.training:
             self._rounding.note(batch, converted)

@@ -64,14 +64,15 @@ class StageSession:
         self.steps.begin(batch, is_training)
         self.precision.begin(batch, is_training, is_last)
 
-    @contextlib.contextmanager
-    def watching_hook(self, name: str) -> Iterator[None]:
+    def watching_hook(self, name: str) -> AbstractContextManager[None]:
         """Watch the user's code that runs between batches, if it is due that."""
-        follows_batch = name.endswith("batch_end")
-        with (
-            self.steps.watching_hook(name),
-            self.precision.watching_hook() if follows_batch else contextlib.nullcontext(),
-        ):
+        if self.precision.watches_hooks and name.endswith("batch_end"):
+            return self._watching_totals_too(name)
+        return self.steps.watching_hook(name)
+
+    @contextlib.contextmanager
+    def _watching_totals_too(self, name: str) -> Iterator[None]:
+        with self.steps.watching_hook(name), self.precision.watching_hook():
             yield
 
     def end_batch(self) -> None:
