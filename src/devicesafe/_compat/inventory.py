@@ -39,6 +39,7 @@ def _torch_ops() -> Iterator[str]:
         "_DisableTorchDispatch DisableTorchFunction _ForceDispatchKeyGuard _SetExcludeDispatchKeyGuard "
         "_dispatch_tls_local_include_set _dispatch_tls_local_exclude_set _dispatch_tls_is_dispatch_key_excluded "
         "_dispatch_library _dispatch_keys _dispatch_keyset_full_after _dispatch_key_for_device _parse_dispatch_key "
+        "_dispatch_has_backend_fallback "
         "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_get_all_op_names _has_storage "
         "_should_allow_numbers_as_tensors _get_privateuse1_backend_name _current_autograd_node _DisableAutocast "
         "_autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame _set_deterministic_algorithms",
@@ -47,7 +48,8 @@ def _torch_ops() -> Iterator[str]:
     yield from _names("torch", "ops.aten.mm.default._op_dk ops.aten.mm.default._schema cuda._lazy_call")
     yield from _names("torch", "nn.Module._call_impl autograd.graph.Node _ops.HigherOrderOperator.name")
     yield from _names("torch._dynamo", "eval_frame.skip_code eval_frame.set_eval_frame OptimizedModule utils.counters")
-    yield from _names("torch.fx._symbolic_trace", "_is_fx_tracing_flag")
+    if not hasattr(torch.fx._symbolic_trace, "_get_is_fx_tracing"):  # from torch 2.14
+        yield "torch.fx._symbolic_trace:_is_fx_tracing_flag"
 
 
 def _torchmetrics() -> Iterator[str]:
