@@ -141,7 +141,7 @@ def test_a_metrics_network_runs_in_float32(wrap_first):
     else:
         wrap(metric.to(torch.bfloat16))
         stock.net.bfloat16().float()
-    assert float(metric(x)) == pytest.approx(float(stock(x.float())), rel=1e-6)
+    assert metric(x).item() == pytest.approx(stock(x.float()).item(), rel=1e-6)
 
 
 def test_a_network_that_the_model_shares_is_cast_as_before():
