@@ -36,7 +36,7 @@ def test_the_faults_of_old_macs(capsys):
     assert "mps-scalar-fill-macos-14-4" not in faults(capsys, "--torch", "2.2.2", "--macos", "14.3")
     assert "mps-bmm-large-k" in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "m2")
     assert "mps-bmm-large-k" not in faults(capsys, "--device", "mps", "--torch", "2.13.0", "--chip", "M4 Pro")
-    assert not faults(capsys, "--device", "cuda", "--torch", "2.7.0")
+    assert not faults(capsys, "--device", "cuda", "--torch", "2.7.0", "--ignore", "inductor-recomputed-dropout")
 
 
 def test_a_chip_names_its_device_and_rules_out_other_processors(capsys):

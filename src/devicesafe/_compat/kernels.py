@@ -33,8 +33,16 @@ _WAITING_PACKAGES = frozenset(
     {"threading", "queue", "selectors", "socket", "ssl", "subprocess", "multiprocessing", "concurrent", "asyncio"}
 )
 _CALLS_ITS_TARGET = ("run", "worker", "mapstar", "starmapstar")  # which may be a torch function, with no frame
-# These run no op in their own threads: a notebook's, pytest-xdist's, and those that talk to Inductor's workers.
-_OPLESS_MODULES = ("ipykernel.", "IPython.", "zmq.", "execnet.", "torch._inductor.compile_worker.")
+# These run no op in their own threads: a notebook's, pytest-xdist's, and those that talk to Inductor's workers
+# or to our probes.
+_OPLESS_MODULES = (
+    "ipykernel.",
+    "IPython.",
+    "zmq.",
+    "execnet.",
+    "torch._inductor.compile_worker.",
+    "devicesafe._catalog.probing",
+)
 
 Args = tuple[object, ...]
 Kwargs = dict[str, Any]

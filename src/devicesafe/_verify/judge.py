@@ -138,10 +138,13 @@ class _Judge:
         if self._call.schema.outs or index < 0 or not isinstance(actual, Tensor) or actual.is_complex():
             return False
         before = written[index]
-        if before.shape != actual.shape or not torch.equal(before, actual):
+        if before.shape != actual.shape or (is_same := before == actual).sum() * 2 <= actual.numel():
             return False
         step = (expected.double() - before.double()).abs() - torch.finfo(actual.dtype).tiny
-        return bool((step > 8 * tolerance.epsilon(actual.dtype) * before.double().abs()).float().mean() > 0.25)
+        is_missed = is_same & (step > 8 * tolerance.epsilon(actual.dtype) * before.double().abs())
+        if is_same.all():
+            return bool(is_missed.float().mean() > 0.25)
+        return bool((is_missed & (before != 0)).float().mean() > 0.5)  # as when only a vectorised loop's tail is done
 
     # ---- the second opinion: the CPU in the op's own dtype ---------------------------------------------------------
 
