@@ -55,10 +55,11 @@ def before_cache(metric: Metric, compute: Method) -> Method:
 
     @functools.wraps(compute)
     def call(*args: object, **kwargs: object) -> object:
-        if not is_compiling() and (runtime := metric.__dict__.get(ATTRIBUTE)) is not None:
+        runtime = None if is_compiling() else metric.__dict__.get(ATTRIBUTE)
+        if runtime is not None and not runtime.calls.in_forward:
             if has_cached_value(metric):
                 roll_call.note_cached_value(runtime)
-            elif not runtime.calls.in_forward:
+            else:
                 check_sums(runtime, metric)
         return compute(*args, **kwargs)
 

@@ -48,7 +48,8 @@ def _device(metric: Metric) -> torch.device:
 
 def _forget_inputs(metric: Metric) -> None:
     runtime = _runtime(metric)
-    runtime.withdraw_cache_note()
+    if runtime.cache_note is not None:
+        runtime.withdraw_cache_note()
     if not (runtime.calls.in_forward or runtime.options.computes_per_batch):
         runtime.limits.reset()
 

@@ -81,6 +81,9 @@ class PrecisionMonitor:
 
     def begin(self, batch: object, is_training: bool, is_last: bool) -> None:
         """Watch this thread until `end`, if the batch is due that. `is_last` is for the last batch of an epoch."""
+        if self._mode is None and not self.uses_16_bits and is_training in self._batches:
+            self._batches[is_training] += 1
+            return
         self.end()
         previous, self._mode = self._mode, None
         if not self._is_on:

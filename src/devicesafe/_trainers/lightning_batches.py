@@ -49,10 +49,9 @@ class LightningBatches:
             self._rounding.report(self._context)
 
     def _convert(self, convert_input: Callable[..., object], batch: object) -> object:
-        converted = None
-        with contextlib.suppress(*BATCH_ERRORS):
+        try:
             converted = convert_input(batch)
-        if converted is None:
+        except BATCH_ERRORS:
             converted = _trees.map_tensors(batch, convert_input)  # type: ignore[arg-type]
         if converted is batch and not self._true_values:
             return batch
