@@ -16,7 +16,7 @@ from devicesafe._verify.verdict import Verdict, unchecked, wrong
 # Of a tensor's largest value. Iterative solvers stop some thousands of roundings short, and a wrong index or factor
 # is off by about the whole of it.
 _LEAST_ALLOWED = 2e-3
-_ALLOWED_ROUNDINGS = 16
+_ALLOWED_ROUNDINGS = 8
 _FAR_WORSE = 30  # times the CPU's own residual
 
 

@@ -13,13 +13,14 @@ from devicesafe._compat.arithmetic import Reduced
 from devicesafe._dispatch.call import Call
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
-from devicesafe._text import dtype_name
+from devicesafe._text import dtype_name, percent
 from devicesafe._verify import identities, random_draws, tolerance
 from devicesafe._verify.references import NoReferenceError, Outputs, References, is_inexact
 from devicesafe._verify.ties import is_a_tie
 from devicesafe._verify.verdict import Gap, Verdict, unchecked, worst, wrong
 
 _FAR_WORSE = 30  # times the CPU's error; a device beyond that is to blame even where the CPU fails too
+_FAR_OFF, _FAR_OFF_ROUNDINGS = 0.005, 8  # as a share of the result's norm, and the same in epsilons
 _GROSS = 0.25  # of the result's norm; no choice of algorithm explains so much between two runs on the CPU
 
 
@@ -48,7 +49,8 @@ class _Judge:
         for position in self._compared_positions(actual):
             first = self._first_opinion(actual, position)
             if first is not None:
-                verdicts.append(first if first.status == "ok" else self._reconsider(first, actual, position))
+                is_ok = first.status == "ok"
+                verdicts.append((self._unless_far_off if is_ok else self._reconsider)(first, actual, position))
         verdict = worst([*verdicts, *identities.judge_identities(self._call, actual, self._references)])
         if self._spec.unjudged is None:
             return verdict
@@ -147,6 +149,27 @@ class _Judge:
         return bool((is_missed & (before != 0)).float().mean() > 0.5)  # as when only a vectorised loop's tail is done
 
     # ---- the second opinion: the CPU in the op's own dtype ---------------------------------------------------------
+
+    def _unless_far_off(self, first: Verdict, outputs: Outputs, position: int) -> Verdict:
+        """Do not pass a result that only its sensitivity to the inputs excuses, if the CPU's is far closer."""
+        actual = outputs[position]
+        if self._ran_on_cpu or first.error == 0 or not isinstance(actual, Tensor) or not actual.is_floating_point():
+            return first
+        off = self._share_off(actual, position)
+        if not off > max(_FAR_OFF_ROUNDINGS * self._references.eps(actual.dtype), _FAR_OFF):
+            return first
+        if not off > 4 * self._share_off(self._references.own_dtype[position], position):
+            return first
+        why = f"it is {percent(off)} off, far more than on the CPU, but on these inputs rounding could explain that"
+        return unchecked(Code.OP_INCONCLUSIVE, why)
+
+    def _share_off(self, result: object, position: int) -> float:
+        expected = self._references.float64[position]
+        if not (isinstance(result, Tensor) and isinstance(expected, Tensor)) or result.shape != expected.shape:
+            return math.nan
+        ours, right = self._in_order(result).double(), self._in_order(expected)
+        is_finite = ours.isfinite() & right.isfinite()
+        return float((ours - right)[is_finite].norm() / right[is_finite].norm())
 
     def _reconsider(self, first: Verdict, outputs: Outputs, position: int) -> Verdict:
         """Return the final verdict on an output that did not simply pass."""
