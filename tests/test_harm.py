@@ -21,6 +21,7 @@ from tests.steps import Works, assert_identical, in_steps
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA build")
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="stock asks for a driver to make one")
 def test_fake_cuda_tensors_as_the_compiler_traces_with(tmp_path):
     rule = rule_file(tmp_path, 'device = "cuda"\nops = ["mm"]')
     for block in (devicesafe.guard(), devicesafe.guard(catalog=rule, audit="always"), devicesafe.audit()):

@@ -91,6 +91,11 @@ def test_composer_is_told_too(dtype, code):
     assert [event.code for event in events(*WARNINGS)] == [code]
 
 
+def test_lost_updates_are_told_in_a_process_that_has_compiled_something():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert list(fit(Training(optimizer=adamw(2e-5)), data(40), "bf16-true")) == ["updates-lost"]
+
+
 def entropy(module, x):
     p = (module.net(x) + 8).sigmoid()
     return ((1 - p) * (1 - p).log()).float().mean()

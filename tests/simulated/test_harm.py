@@ -25,6 +25,8 @@ def assert_untouched(work, device, **options):
 
 
 def test_a_complex_pseudo_inverse(device):
+    if device == "mps" and torch.__version__ < "2.3":
+        pytest.skip("stock needs float64 for it")
     z = torch.randn(6, 4, dtype=torch.complex64)
     torch.testing.assert_close(
         assert_untouched(lambda: torch.linalg.pinv(z.to(device)).cpu(), device), torch.linalg.pinv(z)
@@ -129,6 +131,7 @@ def test_a_function_that_is_compiled_in_a_step_never_runs_eagerly(device):
 
 
 @pytest.mark.filterwarnings("ignore:(Dynamo does not know|Graph break due to)")
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="stock cannot compile it")
 def test_a_compiled_function_may_put_the_random_state_back():
     def draw(x):
         state = torch.mps.get_rng_state()

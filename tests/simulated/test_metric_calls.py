@@ -108,6 +108,7 @@ def test_a_steady_update_passes_through_few_files(device):
     assert 0 < len(files) <= 7, files
 
 
+@pytest.mark.once
 def test_a_watched_update_passes_through_few_files():
     metric, batch = devicesafe.wrap(MeanSquaredError()).to("mps"), batch_on("mps", "error", torch.float32)
     for _ in range(FIRST_UPDATES):  # these also pass through the check for sums that stall

@@ -83,6 +83,7 @@ def test_a_running_variance_that_follows_the_biased_one(rows):
     assert healthy.ok and fault.calls and [finding.op for finding in report.faults] == ["aten::native_batch_norm"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="the op decomposes before it reaches the device")
 def test_a_device_that_is_right_is_not_blamed_for_the_cpus_fault():
     """The simulated device runs the CPU's kernels, so here it is mended and the CPU is left wrong."""
 

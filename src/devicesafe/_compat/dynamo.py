@@ -196,3 +196,15 @@ def on_generated_code(callback: Callable[[], None]) -> AbstractContextManager[No
         return call
 
     return _patches.wrapped(module.CompiledFxGraph, "__call__", wrapper)
+
+
+def unhooked_optimizers() -> list[type]:
+    """List the optimizers whose steps call no hooks. torch 2.2 does that to all its own once anything is compiled."""
+    if (
+        torch.__version__ >= "2.3"
+        or not is_loaded()
+        or not _dynamo().eval_frame.TorchPatcher.patch.cache_info().currsize
+    ):
+        return []
+    classes = (each for each in vars(torch.optim).values() if isinstance(each, type))
+    return [each for each in classes if torch.optim.Optimizer in each.__mro__[1:]]

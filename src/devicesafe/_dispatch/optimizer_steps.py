@@ -7,6 +7,7 @@ beside one that is running would make another thread's step raise.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -22,12 +23,27 @@ _listeners: dict[object, tuple[Callable[[Optimizer], None], int | None]] = {}  #
 def after_optimizer_steps(listener: Callable[[Optimizer], None], this_thread_only: bool = False) -> Iterator[None]:
     """Call `listener` after each step that is not compiled, for the length of the block."""
     token = object()
-    with _patches.shared("hook after optimizers' steps", lambda: register_optimizer_step_post_hook(_notify).remove):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            _patches.shared("hook after optimizers' steps", lambda: register_optimizer_step_post_hook(_notify).remove)
+        )
+        for optimizer_class in dynamo.unhooked_optimizers():
+            stack.enter_context(_patches.wrapped(optimizer_class, "step", _notifying))
         _listeners[token] = (listener, threading.get_ident() if this_thread_only else None)
         try:
             yield
         finally:
             del _listeners[token]
+
+
+def _notifying(step: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(step)
+    def step_and_notify(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
+        loss = step(optimizer, *args, **kwargs)
+        _notify(optimizer, args, kwargs)
+        return loss
+
+    return step_and_notify
 
 
 def _notify(optimizer: Optimizer, args: object, kwargs: object) -> None:
