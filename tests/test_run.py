@@ -173,8 +173,9 @@ def test_a_composer_script_gets_the_callback(tmp_path):
     print(composing.evaluated(composing.Model(torchmetrics.MeanSquaredError, update)))
     """
     path, env = script(tmp_path, body), {"PYTHONPATH": str(ROOT)}
-    done = python(*RUN, path, env=env)
-    assert done.stdout == "90000.0\n" and "upcast    eval_metrics.eval.value" in done.stderr
+    done = python(*RUN, "--log-file", "log.jsonl", path, env=env)
+    assert done.stdout == "90000.0\n"
+    assert '"kind": "upcast", "subject": "eval_metrics.eval.value"' in (tmp_path / "log.jsonl").read_text()
     assert done.stderr.count("devicesafe summary") == 1
     assert python(path, env=env).stdout == "inf\n"
 

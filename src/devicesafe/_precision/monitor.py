@@ -25,6 +25,7 @@ from devicesafe._precision.totals import Totals
 from devicesafe._text import brief, dtype_name
 
 FIRST_STEPS = 2  # of an optimizer
+MAX_FIRST_BATCHES = 256  # for a run whose optimizer's steps are never heard of
 FIRST_SECONDS = 10.0  # that the batches of those steps may spend, where gradients are accumulated
 SHARE_OF_BUDGET = 0.25  # of `audit_budget`, for later steps
 LEAST_SECONDS = 0.1  # that a later step is reckoned to cost, so that short runs have none
@@ -107,12 +108,9 @@ class PrecisionMonitor:
             return True
         if not self.uses_16_bits or self._non_finite.has_told:
             return False
-        if (
-            is_training
-            and self._optimizer_steps < FIRST_STEPS
-            and (batches <= FIRST_STEPS or self._spent < FIRST_SECONDS)
-        ):
-            return batches <= 256
+        if is_training and self._optimizer_steps < FIRST_STEPS and batches <= MAX_FIRST_BATCHES:
+            if batches <= FIRST_STEPS or self._spent < FIRST_SECONDS:
+                return True
         if self._losses.first_bad_batch is not None and self._searches < SEARCHES:
             self._searches += 1
             return True
