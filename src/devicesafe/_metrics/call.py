@@ -36,7 +36,7 @@ Kwargs = dict[str, Any]
 COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
 _NARROW = WIDER[float32]
 _WIDENED = {dtype: f"Widened its inputs from {dtype_name(dtype)}" for dtype in (torch.float16, torch.bfloat16)}
-_DEFAULT_HELD = {dtype: f"Held off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
+_DEFAULT_HELD = {dtype: f"Switched off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
 
 
 def protected(metric: Metric, phase: MetricPhase, method: Method) -> Method:
@@ -230,7 +230,7 @@ def _in_full_precision(
     if not arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
         return _in_float32(runtime, device, kind, method, args, kwargs)
     if mode := arithmetic.matmul_mode(kind):
-        runtime.say_upcast(f"Held off {mode.upper()} matmuls", device)
+        runtime.say_upcast(f"Switched off {mode.upper()} matmuls", device)
     # cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
     convolutions = arithmetic.exact_conv(kind) if runtime.traits.may_convolve else contextlib.nullcontext()
     with arithmetic.exact_matmul(kind), convolutions:
@@ -257,7 +257,7 @@ def _in_float32(
         if not (arithmetic.is_autocast_enabled() if kind == "mps" else arithmetic.is_autocast_enabled_off_mps()):
             return method(*args, **kwargs)
         if not has_said:
-            runtime.say_upcast("Held off autocast", device)
+            runtime.say_upcast("Switched off autocast", device)
         with arithmetic.no_autocast():
             return method(*args, **kwargs)
     finally:

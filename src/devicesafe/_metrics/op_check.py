@@ -283,7 +283,7 @@ class MetricOpChecker(OpMode):
         for op, gap in self._gaps.items():
             runtime.emit(gap.code, device, f"{op} in its {phase} was not compared with the CPU: {gap.why}.", op)
         if self._convolves and runtime.floor is not None and (mode := arithmetic.conv_mode(device.type)):
-            runtime.say_upcast(f"Held off {mode.upper()} convolutions", device)
+            runtime.say_upcast(f"Switched off {mode.upper()} convolutions", device)
         if device.type == "mps" and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") not in ("", "0"):
             message = (
                 "PYTORCH_ENABLE_MPS_FALLBACK is set, so torch itself sends ops with no mps kernel to the CPU, and "

@@ -170,7 +170,7 @@ class MetricRuntime:
         """Count an `upcast` event, which may happen at every call."""
         repeater = self.upcasts.get(what)
         if repeater is None:
-            why = f", so that it works in true {dtype_name(self.floor)}: less would make its value wrong"
+            why = f", so that it computes in {dtype_name(self.floor)}"
             message = (
                 f"{what}{why if code is Code.METRIC_UPCAST else ''}. "
                 "Nothing needs doing; metric_dtype='keep' turns this off."
