@@ -155,6 +155,28 @@ def what_cannot_be_left_out_is_told_with_its_count():
     assert found["value"] == float(module.mean.compute()) == pytest.approx(float(values.mean())) and not codes()
 
 
+def by_falling_value(rows):
+    return [torch.stack(sorted((row[0] for row in rows), reverse=True))]
+
+
+@case
+def rows_in_another_order_are_told_in_every_stage():
+    from devicesafe.lightning import DeviceSafe
+
+    values = torch.arange(4.0 * SIZE - 1)
+    for change, collate in (
+        (lambda values: values, by_falling_value),
+        (lambda values: values.sort().values, None),
+        (lambda values: values.expand(4, -1), None),  # time first, and as long as the batch is wide
+    ):
+        module = Module(lambda module, values, change=change: module.mean.update(change(values)), mean=MeanMetric())
+        module.on_validation_epoch_end = module.mean.compute
+        data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(values), 4, collate_fn=collate)
+        callback = DeviceSafe()
+        trainer(callback, strategy="ddp", devices=SIZE).validate(module, data, verbose=False)
+        assert RANK != 0 or [finding.code for finding in callback.report.faults] == ["repeats-counted"]
+
+
 @case
 def a_function_of_gathered_outputs_is_told():
     class Gathering(Module):

@@ -53,6 +53,16 @@ def test_it_is_repaired_by_its_rule_and_found_without_one(rule, work):
     assert report.faults or (work is matrix_exp and "linalg_matrix_exp" in report.unchecked[0]), str(report)
 
 
+def test_nan_in_a_new_momentum_buffer_does_not_hide_a_wrong_step():
+    needs_fault("cpu-fused-sgd-half")
+    weight = torch.linspace(1, 2, 70, dtype=torch.bfloat16)
+    gradient, buffer = torch.ones_like(weight), torch.full_like(weight, torch.nan)
+    options = {"weight_decay": 0.0, "momentum": 0.5, "lr": 0.25, "dampening": 0.0, "nesterov": False, "maximize": False}
+    with devicesafe.audit(ignore="cpu-fused-sgd-half") as report:
+        torch._fused_sgd_([weight], [gradient], [buffer], is_first_step=True, **options)
+    assert [finding.op for finding in report.faults] == ["aten::_fused_sgd_"], str(report)
+
+
 @pytest.mark.once
 def test_the_norm_of_a_very_long_vector():
     needs_fault("cpu-long-norm")

@@ -40,6 +40,9 @@ def test_the_faults_of_old_macs(capsys):
 
 
 def test_a_chip_names_its_device_and_rules_out_other_processors(capsys):
+    for chip in ("M2", "H100"):  # their faults that cannot be repaired raise errors
+        assert main(["doctor", "--chip", chip, "--torch", "2.13.0", "--fail-on", "unrepairable"]) == 0
+    capsys.readouterr()
     assert faults(capsys, "--chip", "M2") == faults(capsys, "--chip", "M2", "--device", "mps")
     assert "cpu-bf16-conv-onednn" in faults(capsys, "--device", "cpu", "--torch", "2.13.0")
     assert "cpu-bf16-conv-onednn" not in faults(capsys, "--device", "cpu", "--torch", "2.13.0", "--chip", "M2")
@@ -91,7 +94,7 @@ def test_colour_in_a_terminal_only_and_users_text_stays_text(tmp_path, monkeypat
     report = doctor.ask(Host("mps", "2.2.2"), config)
     assert "\x1b" not in str(report) and r"\x1b[2Jboo" in str(report)
     styled = text.render(report, Terminal())
-    assert "\x1b[1;33mWrong here, and devicesafe repairs it" in styled and "\x1b[2J" not in styled
+    assert "\x1b[1;33mWrong, and devicesafe repairs it" in styled and "\x1b[2J" not in styled
     assert max(map(len, re.sub(r"\x1b\[[\d;]+m", "", styled).splitlines())) <= 80
 
 

@@ -176,14 +176,32 @@ def test_a_stage_that_was_killed_is_no_all_clear(capsys):
     )
     paths = {"PYTHONPATH": f"{ROOT}:{Path(devicesafe.__file__).parents[1]}"}
     assert python("-c", script, env=paths, check=False).returncode == -signal.SIGKILL
-    assert main(["report", "log.jsonl", "--min-coverage", "0.1"]) == 1 and "fit never ended" in capsys.readouterr().out
+    assert main(["report", "log.jsonl", "--min-coverage", "0.1"]) == 1 and "2 never ended" in capsys.readouterr().out
 
 
 def test_a_stage_that_fails_says_so(capsys):
     with pytest.raises(ZeroDivisionError):
         fit(Regressor(extra=lambda x: 1 // 0), audit="always")
-    assert "summary of fit, until its ZeroDivisionError" in capsys.readouterr().err
+    assert "? fit was cut short by ZeroDivisionError" in capsys.readouterr().err
     assert lines("stage")[0]["error"] == "ZeroDivisionError"
+
+
+def test_a_stage_that_was_cut_short_is_no_all_clear(capsys):
+    calls = iter(range(3))
+    with pytest.raises(ZeroDivisionError):
+        fit(Regressor(extra=lambda x: x * (1 // (2 - next(calls)) + 1)), audit="always")
+    assert "PARTLY CHECKED" in capsys.readouterr().err
+    assert main(["report", "log.jsonl", "--min-coverage", "0.5"]) == 1
+
+
+def test_ignored_ops_count_as_not_checked():
+    everything = fit(audit="always").to_dict()["coverage"]
+    report = fit(audit="always", ignore=["aten::addmm", "aten::mm"])
+    coverage = report.to_dict()["coverage"]
+    assert (
+        coverage["distinct"] == everything["distinct"] and coverage["distinct_checked"] < everything["distinct_checked"]
+    )
+    assert any("aten::mm" in line and "ignore" in line for line in report.unchecked)
 
 
 def test_a_csv_gets_the_summarys_counts_and_no_row(tmp_path, capsys):
@@ -193,7 +211,7 @@ def test_a_csv_gets_the_summarys_counts_and_no_row(tmp_path, capsys):
         run = trainer(*callbacks, logger=logger, log_every_n_steps=1, precision="bf16-true")
         run.fit(Regressor(), data())
         run.test(Regressor(), data(), verbose=False)  # which logs nothing
-        logger.log_metrics({"later": 1.0}, step=9)
+        logger.log_metrics({"loss": 1.0}, step=9)  # with no new key, for which Lightning would write the header again
         logger.save()
         with open(Path(logger.log_dir) / "metrics.csv", newline="") as file:
             return list(csv.DictReader(file))

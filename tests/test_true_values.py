@@ -119,7 +119,12 @@ def test_a_perfect_detector_scores_1(make, key):
     assert score() < 0.9
 
 
-LOST = {"float": lambda t: t.float(), "rescaled": lambda t: 3 * t.float() + 1, "selected": lambda t: t[t > 0][::2]}
+LOST = {
+    "long": lambda t: t.long(),
+    "float": lambda t: t.float(),
+    "rescaled": lambda t: 3 * t.float() + 1,
+    "selected": lambda t: t[t > 0][::2],
+}
 
 
 @pytest.mark.parametrize("change", LOST.values(), ids=LOST)

@@ -24,6 +24,7 @@ from devicesafe._text import brief, counted
 
 SWEPT_DTYPES = ("float32", "float16", "bfloat16", "int64")
 SWEPT_SAMPLES = 12  # of each operator in each dtype
+_EAGERLY = "devicesafe runs a graph eagerly once its check has found it wrong."
 _UNUSED = dict.fromkeys(
     ("fallback", "metric_dtype", "on_fault", "audit", "audit_budget", "log_file"), "It reads only catalog and ignore."
 )
@@ -152,11 +153,15 @@ def _assumptions(rule: Rule, host: Host) -> str:
     return f"Only with {', and '.join(unknown)}." if unknown else ""
 
 
-def _is_repairable(rule: Rule) -> bool:
-    """Return whether a run with a callback is safe from the fault. A graph that gives wrong values runs eagerly."""
-    if rule.phases == ("compile",) and rule.symptom.startswith("wrong"):
+def _runs_eagerly(rule: Rule) -> bool:
+    return rule.phases == ("compile",) and rule.symptom.startswith("wrong") and not rule.can_repair
+
+
+def _is_repairable(rule: Rule) -> bool | None:
+    """Return whether a run with a callback is safe from the fault, or None if all that it does is raise an error."""
+    if rule.can_repair or _runs_eagerly(rule) or (rule.remedy == "wrap" and not rule.is_for_models):
         return True
-    return rule.can_repair or (rule.remedy == "wrap" and not rule.is_for_models)
+    return None if "crash" in rule.symptom and "wrong" not in rule.symptom else False
 
 
 def _finding(rule: Rule, evidence: Evidence, detail: str) -> Finding:
@@ -172,7 +177,7 @@ def _finding(rule: Rule, evidence: Evidence, detail: str) -> Finding:
         rule=rule.id,
         cause=rule.summary,
         evidence=evidence,
-        is_repairable=None if is_expected else _is_repairable(rule) and evidence not in ("crashed", "hung"),
-        remedy=rule.describe_remedy(),
+        is_repairable=False if evidence in ("crashed", "hung") else _is_repairable(rule),
+        remedy=f"{_EAGERLY} {rule.describe_remedy()}" if _runs_eagerly(rule) else rule.describe_remedy(),
         fix=rule.describe_fix(str(torch.__version__) if evidence == "shown" else None),
     )

@@ -20,6 +20,7 @@ from devicesafe._repair.repairer import Repairer
 from devicesafe._verify.verdict import Gap
 
 SECONDS_PER_OP = 50e-6  # what passing through a mode costs before our handler can start a clock
+_IGNORED = Gap(Code.OP_UNSUPPORTED, "the option `ignore` names it")
 
 
 class StepMode(OpMode):
@@ -64,7 +65,11 @@ class StepMode(OpMode):
                 return call.run()
             if self._auditor is not None and not self._auditor.covers(call):
                 return call.run()  # the script's rules are applied by kernels, which need no mode
-        if spec_of(call.op).computes_nothing or context.rules.ignores(call.name):
+        if spec_of(call.op).computes_nothing:
+            return call.run()
+        if context.rules.ignores(call.name):
+            if self._auditor is not None and self._auditor.covers(call):
+                self._auditor.ledger.count(call, self._sites.locate()).gap = _IGNORED
             return call.run()
         started = time.perf_counter()
         site = self._sites.locate()

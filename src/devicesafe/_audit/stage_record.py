@@ -77,16 +77,19 @@ class StageRecorder:
 
     def write_end(self, device: torch.device, work: StageWork) -> StageRecord:
         """Return the stage's record, and put it in the log."""
-        machine, error = host.current(device), sys.exc_info()[1]
+        machine, exception = host.current(device), sys.exc_info()[1]
+        error = None if exception is None or exception is self._earlier_error else type(exception).__name__
         caveats = [runs.describe_unchecked(event) for event in work.events if _is_caveat(event)]
         caveats += [*describe_graphs_left_out(work.graphs), *work.caveats]
+        if error is not None:
+            caveats.append(f"{self._stage} was cut short by {error}.")
         record = StageRecord(
             self._stage,
             machine.label,
             rank=self._context.rank,
             world_size=_world_size(),
             seconds=round(time.perf_counter() - self._started, 3),
-            error=None if error is None or error is self._earlier_error else type(error).__name__,
+            error=error,
             host={"chip": machine.chip, "arch": machine.arch, "system": platform.system(), "macos": machine.macos},
             versions=_versions(machine),
             options=dataclasses.asdict(self._context.config),

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         choices=("any", "unrepairable"),
         default="any",
-        help="exit with 1 on any fault (the default), or only on one that devicesafe cannot repair",
+        help="exit with 1 on any fault (the default), or only on a silent one that devicesafe cannot repair",
     )
     shared.add_catalog_arguments(parser)
     sweep = parser.add_argument_group("faults that nobody has listed")
@@ -71,7 +71,12 @@ def run(args: argparse.Namespace) -> int:
         host = Host(kind, args.torch or str(torch.__version__), macos=args.macos, chip=args.chip)
         if _device_of_chip(args.chip) == "mps":
             host = dataclasses.replace(host, arch="arm64", cpu_features=())
-        return _show(doctor.ask(host, shared.config(args)), args)
+        report = doctor.ask(host, shared.config(args))
+        if args.chip and not (args.device or _implied_device(args)):
+            report.notes.append(
+                f"The chip's name does not tell its device, so {kind} was taken. Give --device for another."
+            )
+        return _show(report, args)
     with ProgressLine("probing") as progress:
         report = doctor.doctor(device, config=shared.config(args), slow=args.slow, progress=progress)
     return _show(report, args)
@@ -79,7 +84,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(report: Report, args: argparse.Namespace) -> int:
     if args.fail_on == "unrepairable":
-        report.gate = Gate(passed=report.checked > 0 and all(finding.is_repairable for finding in report.faults))
+        report.gate = Gate(
+            passed=report.checked > 0 and all(finding.is_repairable is not False for finding in report.faults)
+        )
     return shared.show(report, args)
 
 

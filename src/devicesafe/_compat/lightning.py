@@ -140,7 +140,7 @@ def add_to_last_row(logger: Any, values: dict[str, float]) -> None:
     if not rows or any(value and name.startswith(f"{prefix}devicesafe/") for name, value in rows[-1].items()):
         return  # this stage has logged no row
     rows[-1].update({prefix + name: value for name, value in values.items()})
-    writer.metrics_keys.extend(name for name in rows[-1] if name not in writer.metrics_keys)
+    writer.metrics_keys[:] = sorted(rows[-1])  # Lightning sorts them before each later row, and keeps this header
     with writer._fs.open(path, "w", newline="") as file:
         table = csv.DictWriter(file, fieldnames=writer.metrics_keys)
         table.writeheader()

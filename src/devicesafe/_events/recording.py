@@ -122,6 +122,9 @@ def record(event: Event, sinks: Sequence[Sink] = ()) -> list[Entry]:
             entry.count += 1
     if is_new:
         _log(event)
+    if event.is_warning and any(entry.count == 1 for entry in entries):  # it is new to some run, if not to the process
+        if (rank := distributed.global_rank()) != 0:
+            relay.send(rank, event)
     return entries
 
 
@@ -150,8 +153,6 @@ class Repeater:
 def _log(event: Event) -> None:
     rank, level = distributed.global_rank(), LEVELS[event.kind]
     logger.log(level if rank == 0 else logging.DEBUG, "devicesafe %s", str(event))
-    if rank != 0 and event.is_warning:
-        relay.send(rank, event)
 
 
 def log_other_ranks() -> None:

@@ -16,7 +16,7 @@ from devicesafe import _trees
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._dispatch import call_site
 from devicesafe._events import Code
-from devicesafe._metrics import states
+from devicesafe._metrics import row_order, states
 from devicesafe._metrics.batch import Args, Kwargs, Request
 from devicesafe._text import counted
 
@@ -33,6 +33,7 @@ class Repeats:
     batches: int
     batch_size: int | None
     last_batch_size: int | None
+    collate_may_reorder: bool = False
 
     def describe(self) -> str:
         return f"{counted(self.count, 'repeated item')} beside the data set's {self.items:,}"
@@ -52,6 +53,7 @@ class Padding:
     def __init__(self, repeats: Repeats) -> None:
         self.repeats = repeats
         self.index = 0
+        self.last_batch: object = None  # while it is in hand
         self.is_over = False
         self._last_seen: dict[int, int] = {}  # by the id of a metric: the latest batch that it was given
         self._batches_seen: Counter[int] = Counter()
@@ -81,6 +83,12 @@ class Padding:
         if size == 1 and (trimmed is not None or sees_every_batch) and not is_only_batch_of_a_guest:
             return self._leaving_it_out(request, None)
         if size > 1 and trimmed is not None:
+            if self.repeats.collate_may_reorder:
+                return self._counting_it(request, "the loader's collate_fn sorts its items. Keep them in order")
+            if row_order.step_has_reordered((request.args, request.kwargs), self.last_batch, size):
+                return self._counting_it(
+                    request, "its rows may not be in the batch's order. Give it them in that order"
+                )
             return self._leaving_it_out(request, trimmed)
         return self._counting_it(request, "its inputs' first dimension is not the batch's. Give it one row an item")
 
@@ -113,10 +121,7 @@ class Padding:
     def _leaving_it_out(self, request: Request, rest: tuple[Args, Kwargs] | None) -> object:
         """Count only the `rest` of the batch, if there is any. Each collective is made once, as on other ranks."""
         metric, is_forward = request.metric, request.phase == "forward"
-        message = (
-            f"Left out {self.repeats.describe()}, which the sampler added to even out the ranks. Its value is that of "
-            "one process. Nothing needs doing."
-        )
+        message = f"Left out {self.repeats.describe()}, which the sampler added to even out the ranks."
         request.runtime.emit(Code.REPEATS_LEFT_OUT, tm_compat.target_device(metric), message)
         if not self.repeats.is_on_this_rank:
             return request.run(request.args, request.kwargs)

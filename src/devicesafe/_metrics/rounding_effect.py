@@ -55,7 +55,8 @@ def check(request: Request, casts: Casts, restored: Sequence[Tensor]) -> None:
 
 
 def _effect(request: Request, casts: Casts, restored: Sequence[Tensor]) -> float:
-    doubted = [each for each in _targets(request.args, request.kwargs) if not any(each is true for true in restored)]
+    inputs = _trees.map_tensors((request.args, request.kwargs), lambda tensor: _floating_again(tensor, casts))
+    doubted = [each for each in _targets(*inputs) if not any(each is true for true in restored)]
     if not doubted or request.runtime.traits.has_parameters:
         return 0.0
     if sum(tensor.numel() for tensor in _trees.tensors((request.args, request.kwargs))) > MAX_ELEMENTS:
@@ -65,7 +66,7 @@ def _effect(request: Request, casts: Casts, restored: Sequence[Tensor]) -> float
     ]
     if all(map(_is_lossless, casts)):
         return 0.0
-    inputs, doubted = _trees.map_tensors(((request.args, request.kwargs), doubted), _on_host)
+    inputs, doubted = _trees.map_tensors((inputs, doubted), _on_host)
     generator = torch.Generator().manual_seed(0)
     steps = {id(target): _rounding_step(target, casts) for target in doubted}
     noise = {
@@ -88,6 +89,17 @@ def _effect(request: Request, casts: Casts, restored: Sequence[Tensor]) -> float
     sizes = [float(each.abs().max()) for each in (given, up, best) if each is not None and each.numel()]
     scale = max(filter(math.isfinite, sizes), default=0.0)
     return float(((up + down) / 2 - given).nan_to_num(0, 0, 0).abs().max()) / scale if scale else 0.0
+
+
+def _floating_again(tensor: Tensor, casts: Casts) -> Tensor:
+    """Undo a `.long()` of one of the batch's rounded tensors."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        return tensor
+    for _, rounded in casts:
+        if rounded.numel() == tensor.numel() <= MAX_ELEMENTS:
+            if torch.equal(host_copy(rounded).reshape(-1).long(), host_copy(tensor).reshape(-1).long()):
+                return tensor.float()
+    return tensor
 
 
 def _targets(args: Args, kwargs: Kwargs) -> list[Tensor]:

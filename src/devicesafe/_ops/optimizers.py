@@ -55,5 +55,6 @@ register("_amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_", depend
 register(
     "_fused_sgd_", remedies={"patch": _patched_sgd}, needs_repair={"fused-sgd-skipped-first-step": _sgd_needs_repair}
 )
+register("_fused_sgd_", only_written=lambda call: call["momentum_buffer_list"] if call["is_first_step"] else [])
 register("_foreach_zero", makes_constants=True)
 register("_foreach_norm _foreach_max", uses_tf32="never", acts_on_each=True)

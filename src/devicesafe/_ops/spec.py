@@ -76,6 +76,7 @@ class OpSpec:
     uses_tf32: Literal["matmul", "conv", "never"] = "matmul"  # an unknown op may hold a matmul
     float32_arguments: tuple[str, ...] = ()  # they keep that dtype, whatever that of the rest
     distribution: Distribution | None = None
+    only_written: Callable[[Call], list[Tensor]] | None = None  # inputs that may hold anything, NaN too
 
     # ---- which of its results can be compared
     compared: Callable[[Call], Iterable[int]] | None = None  # their positions, if not all

@@ -21,7 +21,8 @@ class Finding:
 
     `error` and `allowed` are the measured error and its limit, where one was measured. `evidence` says how sure it is:
     "known", "shown" by a probe or a check, "doubtful", "unconfirmed", or "crashed" and "hung" for a probe. A finding
-    that was made from an event has its `code`, and its kind as the `cause`. `doctor` fills in `is_repairable`.
+    that was made from an event has its `code`, and its kind as the `cause`. `doctor` fills in `is_repairable`,
+    and leaves it None for a fault that only raises an error.
     """
 
     verdict: Literal["fault", "expected"]

@@ -11,7 +11,7 @@ from devicesafe._text import counted
 
 Status = Literal["ok", "partial", "unchecked", "repaired", "fault"]
 
-ENOUGH_COVERAGE = 0.9  # below this share, a report with no fault is called partly checked
+ENOUGH_COVERAGE = 0.8  # below this share, a report with no fault is called partly checked
 _COLOURS: dict[Status, str] = {
     "ok": "green",
     "partial": "blue",
@@ -67,19 +67,22 @@ def _of_run(report: ReportData) -> Headline:
     if kinds["fallback"]:
         done.append(f"made {counted(kinds['fallback'], 'fallback')} to the CPU")
     if report.faults:
-        verb = "was" if len(report.faults) == 1 else "were"
         also = f" devicesafe also {' and '.join(done)}." if done else ""
-        text = f"Results may be wrong: {counted(len(report.faults), 'warning')} {verb} not put right.{also}"
+        text = f"Results may be wrong. See the {'warning' if len(report.faults) == 1 else 'warnings'}.{also}"
         return Headline("fault", "NEEDS ATTENTION", text)
     if done:
         label = "REPAIRED" if kinds["repair"] else "FELL BACK"
-        return Headline("repaired", label, f"devicesafe {' and '.join(done)}, and left no other warning.")
+        return Headline("repaired", label, f"devicesafe {' and '.join(done)}. Nothing else was found wrong.")
     return _without_fault(report)
 
 
 def _without_fault(report: ReportData) -> Headline:
     if not report.checked:
         if report.kind in ("report", "stage"):
+            if any(stage["seconds"] is None or stage["error"] for stage in report.details["stages"]):
+                return Headline(
+                    "unchecked", "NO OPS CHECKED", "A stage did not reach its end, so this is no all-clear."
+                )
             return Headline("unchecked", "NO OPS CHECKED", "There is no warning, but that is no all-clear for kernels.")
         return Headline("unchecked", "NOTHING CHECKED", "This is no all-clear.")
     what, share = _what_was_checked(report)
@@ -87,7 +90,7 @@ def _without_fault(report: ReportData) -> Headline:
     if report.unconfirmed:
         text += f" {counted(len(report.unconfirmed), 'op')} came close to being called wrong."
     if report.caveats:
-        return Headline("partial", "PARTLY CHECKED", f"{text} That leaves some things out.")
+        return Headline("partial", "PARTLY CHECKED", f"{text} Other work was not checked at all.")
     return Headline("partial", "PARTLY CHECKED", text) if share < ENOUGH_COVERAGE else Headline("ok", "OK", text)
 
 
@@ -107,7 +110,7 @@ def _share_of(part: int, whole: int, noun: str) -> tuple[str, float]:
 
 def _of_doctor(report: ReportData) -> Headline:
     faults = len(report.faults)
-    left = len([finding for finding in report.faults if not finding.is_repairable])
+    left = len([finding for finding in report.faults if finding.is_repairable is False])
     maybe = f" {len(report.unconfirmed)} more may apply, and could not be confirmed." if report.unconfirmed else ""
     if left:
         return Headline("fault", "FAULT FOUND", f"{counted(faults, 'fault')}; devicesafe cannot repair {left}.{maybe}")
@@ -116,9 +119,11 @@ def _of_doctor(report: ReportData) -> Headline:
             return Headline("fault", "NOTHING CHECKED", "No probe could run, so the gate cannot pass.")
         return Headline("unchecked", "NOTHING CHECKED", "This is no all-clear.")
     if faults and report.gate is not None:
-        return Headline("ok", "OK", f"No fault that devicesafe cannot repair, and {faults} that it can.{maybe}")
+        return Headline("ok", "OK", f"No silent fault that devicesafe cannot repair, of {faults} in all.{maybe}")
     if faults:
-        return Headline("repaired", "REPAIRABLE", f"{counted(faults, 'fault')}, which devicesafe can repair.{maybe}")
+        return Headline(
+            "repaired", "REPAIRABLE", f"{counted(faults, 'fault')}; devicesafe repairs the silent ones.{maybe}"
+        )
     what = "calls" if "sweep" in report.details else "catalogue entries"
     text = f"No fault among {report.checked:,} {what}.{maybe}"
     return Headline("partial", "PARTLY CHECKED", text) if report.caveats or maybe else Headline("ok", "OK", text)

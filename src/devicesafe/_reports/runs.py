@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from devicesafe._events import LEVELS, Event, explanations
@@ -79,7 +80,12 @@ def coverage_gate(stages: Sequence[StageRecord], least: float) -> Gate:
     busy = [stage for stage in stages if not stage.is_idle]
     if not busy:
         return Gate(False, f"The log records no coverage, and --min-coverage asks for {percent(least)}.")
-    failures = list(dict.fromkeys(filter(None, (_shortfall(stage, least) for stage in busy))))
+    failures, seen = [], Counter[str]()
+    for stage in busy:
+        seen[stage.name] += 1
+        name = stage.name if seen[stage.name] == 1 else f"{stage.name} number {seen[stage.name]}"
+        if (shortfall := _shortfall(stage, least)) is not None:
+            failures.append(f"{name} {shortfall}")
     if failures:
         return Gate(False, f"--min-coverage asks for {percent(least)}, but {first_few(failures, 3)}.")
     return Gate(True, f"Every stage checked at least {percent(least)} of its ops.")
@@ -88,11 +94,13 @@ def coverage_gate(stages: Sequence[StageRecord], least: float) -> Gate:
 def _shortfall(stage: StageRecord, least: float) -> str | None:
     total = stage.coverage.total
     if not stage.has_ended:
-        return f"{stage.name} never ended"
+        return "never ended"
     if not total.distinct_checked:
-        return f"{stage.name} checked no op"
+        return "checked no op"
     if total.share < least:
-        return f"{stage.name} checked {total.distinct_checked:,} of {total.distinct:,} ({total.percent()})"
+        return f"checked {total.distinct_checked:,} of {total.distinct:,} ({total.percent()})"
+    if stage.error:
+        return f"was cut short by {stage.error}"
     if stage.caveats:
-        return f"{stage.name} left out work that its coverage does not count"
+        return "left out work that its coverage does not count"
     return None

@@ -29,11 +29,11 @@ def show(report: ReportData, stage: StageRecord, details: str) -> None:
 
 def _page(report: ReportData, stage: StageRecord, details: str, page: Page) -> Page:
     head = headline.of(report)
-    ending = f", until its {stage.error}" if stage.error else ""
-    page.add(f"devicesafe summary of {stage.stage}{ending}: {head}", head.colour)
+    page.add(f"devicesafe summary of {stage.stage}: {head}", head.colour)
     warnings = [event for event in report.details["events"] if LEVELS[event["kind"]] >= logging.WARNING]
     _add_warnings(page, warnings)
-    for line in report.caveats[:_MOST_TOPICS]:
+    left_out = report.caveats or (report.unchecked[:_MOST_NAMES] if head.status == "partial" else [])
+    for line in left_out[:_MOST_TOPICS]:
         page.add(line, None, 2, "? ")
     page.add(_describe_checks(stage), None, 2)
     events = len(report.details["events"])

@@ -57,10 +57,11 @@ def sections(report: ReportData) -> list[tuple[str, list[Finding]]]:
         wrong = faults("known", "shown")
         expected = [finding for finding in expected if finding.subject != "any"]  # those say nothing of a machine
         found = [
-            ("Wrong here, and devicesafe cannot repair it", [each for each in wrong if not each.is_repairable]),
+            ("Wrong, and devicesafe cannot repair it", [each for each in wrong if each.is_repairable is False]),
             ("Crashed or hung", faults("crashed", "hung")),
-            ("Wrong here, and devicesafe repairs it", [each for each in wrong if each.is_repairable]),
-            ("May be wrong here", report.unconfirmed),
+            ("Wrong, and devicesafe repairs it", [each for each in wrong if each.is_repairable]),
+            ("Raises an error, so it cannot pass unseen", [each for each in wrong if each.is_repairable is None]),
+            ("May be wrong", report.unconfirmed),
             ("By design on this device", expected),
         ]
     elif report.kind in _RUNS:
@@ -77,7 +78,8 @@ def sections(report: ReportData) -> list[tuple[str, list[Finding]]]:
 def colour(finding: Finding, report: ReportData) -> str:
     if finding in report.unconfirmed or not finding.is_warning:
         return "grey"
-    return "red" if finding.verdict == "fault" and not finding.is_repairable else "yellow"
+    is_minor = report.kind == "doctor" and finding.is_repairable is not False
+    return "red" if finding.verdict == "fault" and not is_minor else "yellow"
 
 
 def where_to_read_on(report: ReportData) -> str | None:

@@ -67,10 +67,12 @@ class LightningBatches:
                 self._true_values.note_move(args[0])
             is_evaluation = name in ("on_validation_batch_start", "on_test_batch_start")
             self.padding = self._padding_of(*args[1:]) if is_evaluation and self._trainer.world_size > 1 else None
+            if self.padding is not None and self.padding.is_last_batch:
+                self.padding.last_batch = args[0]
         elif name in ("on_validation_epoch_end", "on_test_epoch_end"):
             self.padding = next((each for each in self._paddings.values() if each and each.is_last_batch), None)
             if self.padding is not None:
-                self.padding.is_over = True
+                self.padding.is_over, self.padding.last_batch = True, None
         elif name in ("on_validation_end", "on_test_end"):
             self.padding, self._paddings = None, {}
         else:

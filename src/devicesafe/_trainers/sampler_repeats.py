@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from devicesafe._metrics import row_order
 from devicesafe._metrics.padding import Repeats
 
 _PLAIN_SAMPLERS = ("torch.utils.data.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -27,4 +28,5 @@ def of_loader(loader: object, is_alone: bool = True) -> Repeats | None:
     size = batcher.batch_size
     if batcher.drop_last and per_rank % size:
         return None
-    return Repeats(count, items, is_on_this_rank, len(batcher), size, per_rank % size or size)
+    may_reorder = row_order.may_reorder(getattr(loader, "collate_fn", None))
+    return Repeats(count, items, is_on_this_rank, len(batcher), size, per_rank % size or size, may_reorder)

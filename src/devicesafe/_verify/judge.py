@@ -190,7 +190,10 @@ class _Judge:
         """Non-finite inputs prove nothing, since devices pass them on in different ways. Masks of -inf are ordinary."""
         if first.flaw == "no update":  # the reference made a finite one; a new momentum buffer may hold anything
             return None
-        inputs = [tensor for tensor in self._call.tensors if is_inexact(tensor) and not _is_finite(tensor)]
+        unread = set(map(id, self._spec.only_written(self._call) if self._spec.only_written else ()))
+        inputs = [
+            each for each in self._call.tensors if id(each) not in unread and is_inexact(each) and not _is_finite(each)
+        ]
         only_masks = all(not t.is_complex() and _is_finite(t.double().clamp_min(0)) for t in inputs)
         if first.flaw == "nan dropped" and (inputs or not self._spec.is_elementwise):
             if autograd.current_node() is None:  # in a backward pass, a GradScaler overflows on purpose
