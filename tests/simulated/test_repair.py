@@ -9,7 +9,9 @@ from torchmetrics import MeanSquaredError, SumMetric
 
 import devicesafe
 from devicesafe import guard, testing
+from devicesafe._api import doctor
 from devicesafe._catalog import probing
+from devicesafe._catalog.host import Host
 from devicesafe._dispatch.call import map_leaves
 from devicesafe.lightning import DeviceSafe
 from tests.faults import linear_1x1, no_op_if_strided
@@ -299,6 +301,10 @@ def test_mixed_precision_trains_with_a_repair_in_it():
 
 
 def test_a_non_blocking_copy_is_made_blocking():
+    if "mps-nonblocking-copy" not in [
+        finding.rule for finding in doctor.ask(Host("mps", str(torch.__version__))).faults
+    ]:
+        pytest.skip("the fault is unconfirmed for this torch, so it gets a warning and no repair")
     flags = []
     with testing.inject(aten.copy_, lambda real, *args: flags.append(args[2:] == (True,)) or real(*args)), guard():
         assert torch.ones(2).to("mps", non_blocking=True).tolist() == [1, 1]

@@ -355,3 +355,19 @@ def test_results_that_nothing_judges_are_listed():
     with audit() as report:
         torch.linalg.lstsq(torch.randn(6, 3), torch.randn(6, 2))
     assert any("linalg_lstsq" in line and "were not judged" in line for line in report.unchecked)
+
+
+@pytest.mark.parametrize("fault", [None, "in every call", "in a large batch alone"])
+def test_a_long_sum_is_cleared_by_its_pieces_only_if_it_is_right(fault):
+    def kernel(real, grad, *args):
+        to_input, to_weight, to_bias = real(grad, *args)
+        is_wrong = fault == "in every call" or (fault is not None and len(grad) > 64)
+        return to_input, to_weight * 1.01 if is_wrong and to_weight is not None else to_weight, to_bias
+
+    conv, x = nn.Conv2d(2, 2, 3, bias=False).to("mps"), torch.randn(512, 2, 64, 64).to("mps")
+    outputs = conv(x)
+    gradient = torch.randn(outputs.shape).to("mps")
+    with testing.inject(aten.convolution_backward, kernel) as planted, testing.counting() as counts, audit() as report:
+        outputs.backward(gradient)
+    assert planted.calls and blamed(report) == (set() if fault is None else {"aten::convolution_backward"}), str(report)
+    assert fault is not None or counts.to_host_bytes < x[:, 0].numel() * 4

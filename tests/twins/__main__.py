@@ -163,6 +163,7 @@ def main():
     parser.add_argument("--here", help=argparse.SUPPRESS)
     parser.add_argument("--journal", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    del sys.argv[1:]  # torch 2.7's test modules parse them too, when they are imported
     if args.here:
         return run_here(args.here, args)
     with tempfile.TemporaryDirectory() as folder:

@@ -80,6 +80,11 @@ def public_functions() -> list[Any]:
 target_device: Callable[[Metric], torch.device] = operator.attrgetter("_device")
 
 
+def traceable_target_device(metric: Metric) -> torch.device:
+    """Do what `target_device` does, more slowly. Dynamo before torch 2.8 cannot trace an attrgetter."""
+    return metric._device
+
+
 def set_target_device(metric: Metric, device: torch.device) -> None:
     vars(metric)[DEVICE_KEY] = device
 

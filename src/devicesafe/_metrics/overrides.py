@@ -41,7 +41,7 @@ def _runtime(metric: Metric) -> MetricRuntime:
 
 def _device(metric: Metric) -> torch.device:
     """Return the CPU for a metric whose float64 results cannot go back. Lightning sends logged values here."""
-    target = tm_compat.target_device(metric)
+    target = tm_compat.traceable_target_device(metric)
     reason = _runtime(metric).placement.cpu_fallbacks.get(target.type)
     return CPU if reason is not None and reason.needs_float64 else target
 

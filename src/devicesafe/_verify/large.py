@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from devicesafe._compat import devices
 from devicesafe._compat.arithmetic import Reduced
 from devicesafe._dispatch.call import Call, Kernel
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
+from devicesafe._ops.spec import Fold
+from devicesafe._placement import host_copy
 from devicesafe._text import brief
 from devicesafe._verify import folds, judge, slices
 from devicesafe._verify.scan import Difference, Scan
@@ -17,6 +23,8 @@ from devicesafe._verify.slices import Part, Slicer
 from devicesafe._verify.verdict import Gap, Verdict, unchecked, worst
 
 MAX_SAMPLED_MEMBERS = 4  # of an op on lists of tensors
+PIECE_ELEMENTS, MAX_PIECES = 1 << 15, 256  # of a sample that is a long sum
+_SUM_TOLERANCE = 1e-4  # of the size of the pieces' results, which may cancel
 TOO_LARGE = unchecked(Code.OP_TOO_LARGE, "it is too large to check within the memory cap, and cannot be cut smaller")
 
 
@@ -42,6 +50,16 @@ def members_to_sample(members: list[Call], first: int | None = None) -> list[int
     for index in order:
         kinds.setdefault(tuple((t.dtype, t.is_contiguous(), t.dim() > 1) for t in members[index].tensors), index)
     return list(dict.fromkeys([*kinds.values(), *order]))[:MAX_SAMPLED_MEMBERS]
+
+
+def _on_host(value: object) -> Any:
+    return host_copy(value) if isinstance(value, Tensor) else value
+
+
+def _add_up_to(terms: Tensor, total: Tensor) -> bool:
+    terms = terms.double()
+    allowed = _SUM_TOLERANCE * (terms.square().sum(0).mean().sqrt() + total.abs())
+    return terms.shape[1:] == total.shape and bool(((terms.sum(0) - total).abs() <= allowed).all())
 
 
 def only_sampled(why: str) -> Gap:
@@ -153,7 +171,38 @@ class _Member:
             return [judge_part(self._before, self._call, self._returned, Part(), self._reduced)]
         return found
 
+    def _clear_by_pieces(self, sample: Part) -> Judged | None:
+        """Clear a long sum without copying all its terms: the device's own pieces add up to it, and one is right.
+
+        Return None at any doubt. It cannot blame the call, since the pieces may be what is wrong.
+        """
+        call, fold = self._call, sample.cut.fold
+        if fold is None or fold != Fold(fold.axes) or sample.cut.addend is not None or call.written:
+            return None
+        if call.device.type == "cpu" or call.device.type in devices.LAZY or self._reduced is not None:
+            return None
+        if self._slicer.elements(sample) <= 2 * PIECE_ELEMENTS or any(t.dtype != torch.float32 for t in call.tensors):
+            return None
+        pieces = list(self._slicer.tiles(fold.axes, sample, PIECE_ELEMENTS))
+        if not 1 < len(pieces) <= MAX_PIECES:
+            return None
+        actual = sample.outputs(call, self._returned, Tensor.detach)
+        if sum(each.numel() for each in actual if isinstance(each, Tensor)) * len(pieces) > PIECE_ELEMENTS:
+            return None  # the pieces' results would cost about as much to copy as the terms
+        inputs = (piece.inputs(self._before, Tensor.contiguous) for piece in pieces)
+        results = [[_on_host(each) for each in small.outputs(self._kernel(small))] for small in inputs]
+        for position, ours in enumerate(map(_on_host, actual)):
+            if isinstance(ours, Tensor) and not _add_up_to(torch.stack([each[position] for each in results]), ours):
+                return None
+        chosen = slices.shuffled(len(pieces))[0]
+        on_host = pieces[chosen].inputs(self._before)
+        verdict = judge.judge(on_host, results[chosen])
+        return Judged(verdict, on_host) if verdict.status == "ok" and not verdict.is_all_zeros else None
+
     def _judge_sample(self, sample: Part) -> Judged:
+        with contextlib.suppress(Exception):  # the device may be out of memory, or lack a kernel
+            if (cleared := self._clear_by_pieces(sample)) is not None:
+                return cleared
         if self._slicer.fits_on_host(sample):
             return judge_part(self._before, self._call, self._returned, sample, self._reduced)
         pieces = None if self._call.is_random else folds.pieces_of(self._slicer, sample)
