@@ -22,24 +22,15 @@ HEAD = """# Known faults
 <!-- Written by scripts/catalogue_page.py. Edit the catalogue, not this page. -->
 
 The catalogue has {entries} entries, {probes} of them with a probe. `devicesafe doctor` says which apply to a machine,
-and `devicesafe explain ID` prints one. Release notes were read up to torch 2.15.0.
+and `devicesafe explain ID` prints one. It covers torch's releases up to 2.15.0.
 
 - **Known on** is where devicesafe takes the fault as proven: the releases reported bad, and from there to a verified
   fix. A report with only a date stands for the release that was current then, and a fix in a release's notes stands
   for the release before. Other releases are *unconfirmed*, unless a probe settles them or the fix is verified.
 - An **inferred** fix is a guess with a reason, and is never treated as a fact.
 - **Evidence** is `measured` if the trigger was run: on an x86 CPU with torch 2.13.0, on an NVIDIA H200 with torch
-  2.11.0, or on simulated mps, as the entry says. It is `reported` if the entry restates its sources. No trigger has
-  been run on a Mac, ROCm, XPU or XLA.
-
-## Adding an entry
-
-1. Add a `[[fault]]` to the file for its device in `src/devicesafe/_catalog/`. [Rule files](rule-files.md) has the
-   fields. Give `fix`, `evidence`, `checked`, `sources` and the four descriptions too.
-2. If it has a small, deterministic trigger, add a probe of the same name in `src/devicesafe/_catalog/probes/`, and name
-   it in `probe`. `tests/simulated/test_probes.py` plants the fault under the entry's own `ops` and `when`, and expects
-   the probe to fire; where that cannot work, add a planted fault to its table.
-3. Run `python scripts/catalogue_page.py`, then `scripts/test`.
+  2.11.0, on `xla` or on simulated mps, as the entry says. It is `reported` if the entry restates its sources. No trigger
+  has been run on a Mac, ROCm or XPU.
 """
 
 

@@ -26,8 +26,8 @@ class FailedCheck:
         how = "wrong" if verdict.status == "fault" else "doubtful"
         line = f" at {self.site.line}" if self.site.line else ""
         everywhere = " The CPU's kernel does the same." if verdict.is_shared and call.device.type != "cpu" else ""
-        where = f"in {self.site.phase}{line} ({call.describe()})"
-        return f"{call.name} on {call.device.type} is {how} {where}: {verdict}.{everywhere}"
+        what = f"{call.name} on {call.device.type} is {how} in {self.site.phase}{line}: {verdict}."
+        return f"{what}{everywhere} Its inputs were {call.describe()}."
 
 
 class Auditor:

@@ -188,10 +188,10 @@ class StepScheduler:
         self._first.optimizer_steps += 1
 
     def end(self) -> None:
-        self._watching.close()
         step, self._step = self._step, None
         if step is None:
             return
+        self._watching.close()
         seconds = self._context.budget.spent - step.spent_before
         if step.signature is not None:
             self._matched.count(step.signature)

@@ -77,7 +77,7 @@ def due_check(runtime: MetricRuntime, metric: Metric, phase: MetricPhase, inputs
                 runtime.emit(
                     Code.TOO_MANY_SHAPES,
                     device,
-                    f"Its {phase} has met too many input shapes, so new ones go unwatched.",
+                    f"Its {phase} has met too many input shapes, so calls with new ones are not checked.",
                 )
             return None
         compare = compare and seen.wants_comparing(signature)
@@ -276,8 +276,8 @@ class MetricOpChecker(OpMode):
         runtime, device = self._runtime, self._device
         if self._check.is_postponed or self._ran_out_of_time:
             message = (
-                f"Its {phase} was not fully compared with the CPU: audit_budget is spent. A later call will be. "
-                "Raise audit_budget to check sooner."
+                f"Its {phase} was not fully compared with the CPU: checks had used up their share of the run's time. "
+                "A later call will be; audit_budget=1 has every new shape checked at once."
             )
             runtime.emit(Code.BUDGET_SPENT, device, message)
         for op, gap in self._gaps.items():
