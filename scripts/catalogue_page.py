@@ -29,8 +29,8 @@ and `devicesafe explain ID` prints one. It covers torch's releases up to 2.15.0.
   for the release before. Other releases are *unconfirmed*, unless a probe settles them or the fix is verified.
 - An **inferred** fix is a guess with a reason, and is never treated as a fact.
 - **Evidence** is `measured` if the trigger was run: on an x86 CPU with torch 2.13.0, on an NVIDIA H200 with torch
-  2.11.0, on `xla` or on simulated mps, as the entry says. It is `reported` if the entry restates its sources. No trigger
-  has been run on a Mac, ROCm or XPU.
+  2.11.0, on `xla` or on simulated mps, as the entry says. It is `reported` if the entry restates its sources. No
+  trigger has been run on a Mac, ROCm or XPU.
 """
 
 

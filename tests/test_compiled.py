@@ -1,6 +1,8 @@
 """Graphs that torch.compile makes are checked while they train."""
 
+import contextlib
 import copy
+import threading
 
 import lightning.pytorch as pl
 import pytest
@@ -234,3 +236,102 @@ def test_a_real_backward_that_draws_a_new_dropout_mask_is_found():
         report = devicesafe.compare(Block(0.3), torch.randn(16, 4), "cpu", compile=True)
     assert "off the slope of its own forward pass" in events("repair")[0].message
     assert any("off the slope" in finding.message for finding in report.faults), str(report)
+
+
+class Checkpointed(Block):
+    def forward(self, x):
+        return self.last(checkpoint(lambda x: self.norm(self.first(x)).tanh(), x, use_reentrant=False))
+
+
+def three_steps(backend, block):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    model = Checkpointed()
+    compiled = torch.compile(model, backend=backend)
+    with block:
+        for _ in range(3):
+            compiled(torch.randn(8, 4)).square().mean().backward()
+    return [*model.buffers(), *(weight.grad for weight in model.parameters())]
+
+
+def test_a_checkpoint_around_a_batch_norm_is_no_fault():
+    stock = three_steps("aot_eager", contextlib.nullcontext())
+    assert all(map(torch.equal, three_steps("aot_eager", devicesafe.guard(audit="always")), stock))
+    assert not events(*WARNINGS)
+
+
+def test_such_a_graph_that_is_wrong_is_told_and_not_run_eagerly():
+    def doubling(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: [2 * each for each in compiled(*args)]
+
+    wrong = three_steps(doubling, contextlib.nullcontext())
+    assert not all(map(torch.equal, wrong, three_steps("aot_eager", contextlib.nullcontext())))
+    assert all(map(torch.equal, wrong, three_steps(doubling, devicesafe.guard(audit="always"))))
+    assert [event.code for event in events(*WARNINGS)] == ["graph-wrong"]
+
+
+def test_a_compiled_transform_over_trainable_weights_runs_as_in_stock():
+    def slopes(block):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        net = nn.Linear(8, 4)
+        step = torch.compile(
+            lambda x: torch.func.vmap(torch.func.grad(lambda row: net(row).tanh().sum()))(x), backend="aot_eager"
+        )
+        with block as report:
+            step(torch.randn(8, 8)).square().mean().backward()
+        return net.weight.grad, report
+
+    (ours, report), (stock, _) = slopes(devicesafe.guard(audit="always")), slopes(contextlib.nullcontext())
+    assert torch.equal(ours, stock) and "torch.func" in str(report.unchecked)
+    checkpoint(torch.sin, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_checks_beside_another_thread_keep_the_random_stream(dropout):
+    def step(x):
+        return F.dropout(x.tanh(), dropout)
+
+    def backend(graph, inputs):
+        def run(*args):
+            if dropout == 0:  # a loader's thread draws while the graph runs
+                loading = threading.Thread(target=lambda: drawn.append(torch.rand(())))
+                loading.start(), loading.join()
+            return graph(*args)
+
+        return run
+
+    drawn, compiled = [], torch.compile(step, backend=backend)
+    is_over = threading.Event()
+    waiting = threading.Thread(target=is_over.wait, daemon=True)
+    with devicesafe.guard(audit="always"):
+        waiting.start()
+        results = [compiled(torch.ones(64)) for _ in range(5)]
+        is_over.set(), waiting.join()
+    torch.manual_seed(0)
+    assert all(torch.equal(result, step(torch.ones(64))) for result in results)
+    assert drawn == [torch.rand(()) for _ in drawn] and (dropout or len(drawn) > 5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "position", "spoil"),
+    [
+        (torch.float16, 0, lambda t: t * torch.nan),
+        (torch.float32, 1, lambda t: 7 - t),
+        (torch.float32, 2, lambda t: t + 5),
+    ],
+    ids=["NaN in float16", "indices", "not zero"],
+)
+def test_a_gross_difference_that_proves_nothing_is_no_all_clear(dtype, position, spoil):
+    def backend(graph, inputs):
+        return lambda *args: [spoil(each) if i == position else each for i, each in enumerate(graph(*args))]
+
+    def step(x):
+        return x.tanh(), x.argmax(1), x * 0, x.sin(), x.cos()
+
+    x = torch.randn(64, 8, dtype=dtype)
+    with devicesafe.guard(audit="always") as report:
+        results = torch.compile(step, backend=backend)(x)
+    assert not all(map(torch.equal, results, step(x)))
+    assert report.status == "partial" and "differs from eager" in str(report.unchecked)

@@ -11,6 +11,7 @@ import dataclasses
 import inspect
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -84,13 +85,19 @@ def wrapped(owner: object, name: str, wrapper: Wrapper) -> Iterator[None]:
         if is_new:
             attribute.install()
         _attributes[key] = attribute
+    is_finalizing = sys.is_finalizing  # a block that is never left is closed when this module's globals have gone
     try:
         yield
     finally:
-        with lock:
-            _remove_wrapper(attribute, wrapper)
-            if not attribute.wrappers and _attributes.get(key) is attribute:
-                del _attributes[key]
+        if not is_finalizing():
+            _leave(key, attribute, wrapper)
+
+
+def _leave(key: tuple[int, str], attribute: _Attribute, wrapper: Wrapper) -> None:
+    with lock:
+        _remove_wrapper(attribute, wrapper)
+        if not attribute.wrappers and _attributes.get(key) is attribute:
+            del _attributes[key]
 
 
 def _remove_wrapper(attribute: _Attribute, wrapper: Wrapper) -> None:

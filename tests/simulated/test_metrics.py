@@ -221,7 +221,7 @@ def test_a_spent_budget_postpones_checks_and_says_so(monkeypatch):
     metric.update(torch.rand(4).to("mps"))
     assert not devicesafe.events()
     metric.update(torch.rand(400).to("mps"))
-    assert "audit_budget is spent" in events("unchecked")[0].message
+    assert "used up their share" in events("unchecked")[0].message
 
 
 def test_a_check_that_breaks_does_not_end_the_run(monkeypatch):

@@ -371,3 +371,16 @@ def test_a_long_sum_is_cleared_by_its_pieces_only_if_it_is_right(fault):
         outputs.backward(gradient)
     assert planted.calls and blamed(report) == (set() if fault is None else {"aten::convolution_backward"}), str(report)
     assert fault is not None or counts.to_host_bytes < x[:, 0].numel() * 4
+
+
+def test_wrong_indices_are_found_though_the_tiles_have_the_same_fault():
+    def kernel(real, x, *args, **kwargs):
+        indices = real(x, *args, **kwargs)
+        if x.numel() > 300_000:
+            indices[len(indices) // 3 :][:64] = 0
+        return indices
+
+    x = torch.randn(4000, 500)
+    with testing.inject(aten.argmax, kernel), audit() as report:
+        found = x.to("mps").argmax(1).cpu()
+    assert not torch.equal(found, x.argmax(1)) and blamed(report) == {"aten::argmax"}

@@ -163,8 +163,8 @@ def main():
     parser.add_argument("--here", help=argparse.SUPPRESS)
     parser.add_argument("--journal", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    del sys.argv[1:]  # torch 2.7's test modules parse them too, when they are imported
     if args.here:
+        del sys.argv[1:]  # torch 2.7's test modules parse them too, when they are imported
         return run_here(args.here, args)
     with tempfile.TemporaryDirectory() as folder:
         passed = [run_in_children(name, args, folder) for name in args.devices or all_devices()]

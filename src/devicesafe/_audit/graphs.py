@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -113,6 +114,7 @@ class GraphAudit:
             record.why_unchecked, record.next_sample = why, record.next_sample * 4
             return run_call(*args)
         call = GraphCall(args)
+        call.may_draw = self._may_draw(graph, call)
         check, runs_eagerly = self._check(
             graph, record, call, graph.has_run_backward or not self._compiles_backward(graph, call)
         )
@@ -156,6 +158,19 @@ class GraphAudit:
         record.has_sizes = bool(sizes) and len(record.size_classes) < MAX_SIZE_CLASSES
         return is_new
 
+    def _may_draw(self, graph: CapturedGraph, call: GraphCall) -> bool:
+        if graph.may_draw is None:
+            if threading.active_count() == 1:  # the answer takes a run, and matters only beside other threads
+                return True
+            started = time.perf_counter()
+            try:
+                with _no_modes(), suspended():
+                    graph.may_draw = call.draws(graph.eager)
+            except Exception:
+                graph.may_draw = True
+            self._context.budget.charge(time.perf_counter() - started)
+        return graph.may_draw
+
     def _compiles_backward(self, graph: CapturedGraph, call: GraphCall) -> bool:
         """Return whether a backward pass through the graph would compile something."""
         if not call.needs_gradient:
@@ -190,6 +205,7 @@ class GraphAudit:
             return check, False
         wrong = WrongGraph(graph, call.device, verdict, check.is_in_backward)
         graph.fault = wrong.explain()
+        graph.can_run_eagerly = not (check.written and graph.has_checkpoint())
         return check, self._on_wrong_graph(wrong)
 
     def _judge(self, graph: CapturedGraph, call: GraphCall, backward: bool) -> tuple[GraphCheck, Verdict]:

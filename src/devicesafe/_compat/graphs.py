@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ BACKWARD_NODE = "CompiledFunctionBackward"
 _PURE_PACKAGES = ("torch", "_operator", "operator", "builtins", "math", "einops")
 _IMPURE_MODULES = ("torch.distributed", "torch._dynamo", "torch._inductor", "torch.cuda", "torch._C._distributed")
 _PURE_HIGHER_ORDER = ("autograd_function_apply", "tag_activation_checkpoint", "cond", "wrap")
+_TRANSFORMS = re.compile(r"_functorch|forward_ad|dual_level|fwd_grad|saved_tensors_hooks")
 _IMPURE_NAMES = ("register_hook", "backward", "record_stream", "retain_grad", "set_", "resize_", "manual_seed", "print")
 
 
@@ -42,6 +44,12 @@ class CapturedGraph:
     why_not_runnable: str | None  # a second time
     fault: str | None = None  # in whole sentences, once a check has found it wrong
     has_run_backward: bool = False
+    may_draw: bool | None = None  # random numbers; None until a run has been watched for that
+    can_run_eagerly: bool = True  # not if it has a checkpoint that writes to its inputs, which only a compiler can run
+
+    def has_checkpoint(self) -> bool:
+        parts = (part for part in self.eager.modules() if isinstance(part, GraphModule))
+        return any("tag_activation_checkpoint" in str(node.target) for part in parts for node in part.graph.nodes)
 
     def input_names(self) -> list[str]:
         nodes = [node for node in self.eager.graph.nodes if node.op == "placeholder"]
@@ -143,10 +151,16 @@ def _why_not_runnable(module: GraphModule, backend: object) -> str | None:
         return "it holds the model's own weights, as it does before torch 2.5, so it cannot be run on copies"
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+            if node.op == "call_function" and _is_part_of_a_transform(node.target):
+                return "it holds a transform of torch.func, whose state a failed second run would leave behind"
             if node.op in ("call_function", "call_method") and not _is_pure(node.target):
                 name = getattr(node.target, "__name__", node.target)
                 return f"it calls {name}, a collective, hook or custom op, which may not be run twice"
     return None
+
+
+def _is_part_of_a_transform(target: object) -> bool:
+    return _TRANSFORMS.search(f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}") is not None
 
 
 def _is_pure(target: Any) -> bool:

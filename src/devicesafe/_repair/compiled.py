@@ -69,6 +69,9 @@ class CompiledCode:
         """Tell the user of a wrong graph, and return whether it is to run eagerly. Raise if `on_fault` says so."""
         advice = "To see which layer it is, use devicesafe.compare(model, args, compile=True)."
         notice = Notice(self._context, graph.name, device, None, graph.fault or "", advice)
+        if not graph.can_run_eagerly:
+            notice.say_wrong(Code.GRAPH_WRONG, "It is NOT repaired, since its checkpoint cannot be run eagerly.")
+            return False
         if self._context.config.on_fault != "repair":
             notice.say_wrong(Code.GRAPH_WRONG, "It is left as it is; on_fault='repair' would run it eagerly.")
             return False

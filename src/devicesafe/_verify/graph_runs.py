@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from devicesafe._compat import arithmetic, autograd, devices, graphs, modules
 from devicesafe._compat.graphs import Args, Function
-from devicesafe._torch_state import kept_random_streams
+from devicesafe._dispatch.call import Call
+from devicesafe._dispatch.mode import OpMode
+from devicesafe._torch_state import kept_random_streams, random_streams_now
 
 
 @dataclasses.dataclass
@@ -23,11 +26,25 @@ class GraphResult:
     gradients: dict[int, Tensor]
 
 
+class _NotingDraws(OpMode):
+    def __init__(self) -> None:
+        super().__init__(sees_into_metrics=True)
+        self.may_have_drawn = False
+
+    def handle(self, call: Call) -> object:
+        self.may_have_drawn |= call.is_random
+        return call.run()
+
+    def note_skipped(self, name: str, why: str) -> None:
+        self.may_have_drawn = True
+
+
 class GraphCall:
     """One call's inputs, with the grad mode and autocast that it was made under."""
 
     def __init__(self, args: Args) -> None:
         self.args = args
+        self.may_draw = True  # until `draws` has shown that the graph does not
         self.tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         self.devices = list(dict.fromkeys(tensor.device for tensor in self.tensors.values())) or [torch.device("cpu")]
         self.device = next((device for device in self.devices if device.type != "cpu"), self.devices[0])
@@ -43,11 +60,26 @@ class GraphCall:
 
     @contextlib.contextmanager
     def same_draws(self) -> Iterator[None]:
-        """Put the random streams back afterwards, so that the next run draws the same numbers."""
+        """Put the random streams back afterwards, so that the next run draws the same numbers.
+
+        For a graph that draws none, that could only make another thread draw its numbers again.
+        """
         with contextlib.ExitStack() as stack:
-            for device in self.devices:
+            for device in self.devices if self.may_draw or threading.active_count() == 1 else ():
                 stack.enter_context(kept_random_streams(device))
             yield
+
+    def draws(self, function: Function) -> bool:
+        """Run the function, and return whether it may have drawn random numbers."""
+        noting = _NotingDraws()
+        restorers = [random_streams_now(device) for device in self.devices]
+        try:
+            with noting.active():
+                self.run(function, backward=False)
+        finally:
+            for restore in restorers if noting.may_have_drawn else ():
+                restore()
+        return noting.may_have_drawn
 
     def random_state(self) -> list[Tensor]:
         states = [torch.get_rng_state()]
@@ -73,12 +105,14 @@ class GraphCall:
             with self._autocast():
                 returned = function(*(copies.get(position, arg) for position, arg in enumerate(self.args)))
             outputs = {position: each for position, each in enumerate(returned) if isinstance(each, Tensor)}
+            # Before the backward pass, in which an eager checkpoint writes a second time.
+            written = {
+                position: copy.detach().clone() if backward else copy.detach()
+                for position, copy in copies.items()
+                if modules.version_of(copy) > versions[position]
+                or (not shifts and _differs(copy, self.tensors[position]))
+            }
             gradients = _gradients(outputs, leaves, output_gradients) if backward and self.needs_gradient else {}
-        written = {
-            position: copy.detach()
-            for position, copy in copies.items()
-            if modules.version_of(copy) > versions[position] or (not shifts and _differs(copy, self.tensors[position]))
-        }
         return GraphResult(outputs if not backward else {k: v.detach() for k, v in outputs.items()}, written, gradients)
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:

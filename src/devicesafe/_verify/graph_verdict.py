@@ -93,7 +93,7 @@ class GraphCheck:
         state = call.random_state()
         with call.same_draws(), suspended(), self._watch():
             eager = call.run(self._graph.eager, backward=self._backward)
-            self.draws = not all(map(torch.equal, state, call.random_state()))
+            self.draws = call.may_draw and not all(map(torch.equal, state, call.random_state()))
         self.written = list(eager.written)
         if call.has_aliases(self.written):
             return unchecked(Code.GRAPH_NOT_CHECKED, "it writes to an input that shares memory with another")
@@ -106,11 +106,21 @@ class GraphCheck:
             return Verdict("ok", is_all_zeros=not any(tensor.any() for tensor in expected.values()))
         if (fault := self._beyond_rounding(rows, expected)) is not None:
             return fault
+        if (row := next((row for row in rows if self._is_beyond_judging(row, expected[row.name])), None)) is not None:
+            why = f"{row.name} differs from eager's, by an overflow, a tie or noise around zero, or else by a fault"
+            return unchecked(Code.GRAPH_NOT_CHECKED, why)
         if self.draws:
             return self._by_slope(compiled) or Verdict("ok", gaps=(_DRAWS,))
         why = f"{rows[0].name} differs from eager's, but it is so sensitive to rounding that this proves nothing"
         is_minor = len(rows) * 4 <= len(expected)  # such as the gradient of a bias in front of a norm, which is noise
         return Verdict("ok") if is_minor else unchecked(Code.GRAPH_NOT_CHECKED, why)
+
+    def _is_beyond_judging(self, row: _Row, expected: Tensor) -> bool:
+        """Return whether `_beyond_rounding` has passed over a difference that other draws do not explain either."""
+        if not math.isfinite(row.off):
+            return True
+        is_a_zero_output = row.size == 0 and row.name.startswith("output")
+        return not self.draws and (is_a_zero_output or not (expected.is_floating_point() or expected.is_complex()))
 
     def _run(self, function: Function, shifts: Mapping[int, Tensor] | None = None) -> GraphResult:
         with suspended():

@@ -100,7 +100,7 @@ class Scan:
                 is_coarse = not is_exact or any(each.dtype in copies.HALF for each in self._call.tensors)
                 is_gross = share > (0.1 if is_coarse else 2e-3)
                 if may_differ and not ours.is_floating_point():  # an equal value may be elsewhere
-                    share, is_gross = 1e-3, False
+                    share, is_gross = 1e-3, self._spec.ties is not None
                 found.append(Difference(share, (key, place), is_gross))
         return found
 
