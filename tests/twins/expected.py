@@ -1,7 +1,7 @@
 """What the twins may differ in."""
 
 # Outside inference mode, torch computes these by another formula under any dispatch mode. They must still be close.
-OTHER_GRADIENT = {"prod", "masked.prod"}
+OTHER_GRADIENT = {"prod", "masked.prod", "cumprod", "masked.cumprod"}
 OTHER_VALUES = {
     *("matmul", "__rmatmul__"),  # of a batch of one and a longer batch
     *("linalg.svdvals", "linalg.eigvalsh", "linalg.eigvals"),
