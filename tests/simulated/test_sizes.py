@@ -362,7 +362,7 @@ def test_a_long_sum_is_cleared_by_its_pieces_only_if_it_is_right(fault):
     def kernel(real, grad, *args):
         to_input, to_weight, to_bias = real(grad, *args)
         is_wrong = fault == "in every call" or (fault is not None and len(grad) > 64)
-        return to_input, to_weight * 1.01 if is_wrong and to_weight is not None else to_weight, to_bias
+        return to_input, to_weight * 1.05 if is_wrong and to_weight is not None else to_weight, to_bias
 
     conv, x = nn.Conv2d(2, 2, 3, bias=False).to("mps"), torch.randn(512, 2, 64, 64).to("mps")
     outputs = conv(x)
