@@ -68,3 +68,15 @@ def test_the_diagonal_of_xla_that_the_twin_suite_names(device):
     with devicesafe.guard(audit="always"):
         assert torch.equal(torch.diagonal_copy(x.to(device), 2).cpu(), x.diagonal(2))
     assert [(event.code, event.op) for event in events(*WARNINGS)] == [("op-repaired", "aten::diagonal_copy")]
+
+
+def test_the_average_pool_of_xla_that_the_twin_suite_names(device):
+    def pool(x):
+        return torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True, divisor_override=2).cpu()
+
+    x = torch.randn(1, 3, 9, 9)
+    if torch.allclose(pool(x.to(device)), pool(x)):
+        pytest.skip(f"it is right on {device.type}")
+    with devicesafe.guard():
+        assert torch.equal(pool(x.to(device)), pool(x))
+    assert [(event.code, event.rule) for event in events(*WARNINGS)] == [("op-repaired", "xla-avg-pool-divisor")]

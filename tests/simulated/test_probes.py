@@ -141,6 +141,7 @@ SPECIAL = {
     "cpu-encoder-fast-path-bias": (modules.no_transformer_fast_path, NOTHING, CPU),
     "inductor-recomputed-dropout": (lambda: compiled(1), NOTHING, CPU),
     "xla-diagonal": (NOTHING, lambda: testing.inject(aten.diagonal_copy, scaled(2)), MPS),
+    "xla-avg-pool-divisor": (NOTHING, lambda: testing.inject(aten.avg_pool2d, scaled(2)), MPS),
     "xla-batch-norm-running-variance": (NOTHING, lambda: testing.inject(aten.native_batch_norm, biased_variance), MPS),
     "cpu-inductor-attention-permuted-key": (lambda: compiled(1), NOTHING, CPU),
     **{

@@ -12,7 +12,13 @@ REAL_FAULTS = {("aten::linalg_matrix_exp", "fp16"), ("aten::linalg_matrix_exp", 
 # More of the CPU's, each only for some arguments. `test_cpu_faults.py` confirms them.
 LISTED_FAULTS = {("aten::_fused_sgd_", "fp16"), ("aten::_fused_sgd_", "bf16")}
 LISTED_RULES = {"cpu-embedding-bag-frequency", "cpu-encoder-fast-path-bias"}
-REAL_FAULTS_OF_XLA = {"aten::elu_backward", "aten::diagonal_copy", "aten::diagonal_backward", "aten::native_batch_norm"}
+REAL_FAULTS_OF_XLA = {
+    "aten::elu_backward",
+    "aten::diagonal_copy",
+    "aten::diagonal_backward",
+    "aten::native_batch_norm",
+    "aten::avg_pool2d",
+}
 
 
 def rounds_differently(case):
@@ -23,7 +29,8 @@ def rounds_differently(case):
 
 def is_real_fault(case, event):
     if case.setting.device.type == "xla":
-        return event.op in REAL_FAULTS_OF_XLA
+        # Its 16-bit sums are several roundings further off than the CPU's. That gets a warning, and no repair.
+        return event.op in REAL_FAULTS_OF_XLA or (event.op, event.code) == ("aten::sum", "op-doubtful")
     if event.op == "aten::_embedding_bag_backward" and event.device.startswith("mps"):  # it runs the CPU's kernel
         return "embedding_bag" in case.name
     return event.rule in LISTED_RULES or (event.op, case.setting.precision) in REAL_FAULTS | LISTED_FAULTS

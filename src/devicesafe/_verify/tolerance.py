@@ -135,7 +135,8 @@ def _measure_finite(
             error = max(error, allowed * along / size / (_WRONG_SCALE * eps))
     if error >= allowed * DOUBTFUL_SHARE:
         share_off = float(difference.norm()) / size if size > 0 else math.inf
-        note = _describe(difference, size, share_off, error / allowed)
+        passed = allowed if error >= allowed else allowed * DOUBTFUL_SHARE  # the limit that the note speaks of
+        note = _describe(difference, size, share_off, error / passed)
         return Verdict("fault" if error >= allowed else "doubtful", error, allowed, note, share_off)
     if size > 0 and _in_units(expected.abs(), unit) < allowed * DOUBTFUL_SHARE:
         why = "its result is no larger than its rounding error on these inputs, so a wrong one would pass too"

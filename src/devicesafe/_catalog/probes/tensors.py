@@ -202,3 +202,11 @@ def cpu_long_norm(device: Device) -> str | None:
 @probe
 def xla_diagonal(device: Device) -> str | None:
     return against_cpu("a diagonal of a 3-D tensor", device, lambda x: torch.diagonal_copy(x, 2), noise(5, 5, 5))
+
+
+@probe
+def xla_avg_pool_divisor(device: Device) -> str | None:
+    def pool(x: Tensor) -> Tensor:
+        return torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True, divisor_override=2)
+
+    return against_cpu("an average pool with a divisor of its own", device, pool, noise(1, 3, 9, 9))
