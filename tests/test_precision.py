@@ -274,7 +274,7 @@ def test_devicesafe_run_tells_of_lost_updates_in_a_plain_loop(tmp_path):
         "for _ in range(10):\n    net(torch.randn(4, 16).bfloat16()).sum().backward()\n    optimizer.step()\n"
     )
     printed = python("-m", "devicesafe", "run", "loop.py").stderr
-    assert "did not move once in 9 steps" in printed and "unchecked script" in printed
+    assert "did not move once in 9 steps" in printed and "? script: This loop trains bfloat16" in printed
 
 
 class Rotary(nn.Module):

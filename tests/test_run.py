@@ -181,6 +181,7 @@ def test_a_composer_script_gets_the_callback(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the simulated device needs Linux")
+@pytest.mark.once
 def test_training_on_simulated_mps_is_audited_after_work_on_the_cpu(tmp_path):
     path = script(tmp_path, LOOP.replace('train("mps") - train("cpu")', 'train("cpu") - train("mps")'))
     done = python(*RUN, path, env={"PYTHONPATH": str(ROOT)})

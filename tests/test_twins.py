@@ -13,7 +13,7 @@ SHARES = {"cpu": 0.002, "cpu-audited": 0.004, "simulated-mps": 0.006, "xla": 0.0
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch's samples have another interface there")
-@pytest.mark.parametrize("device", SHARES)
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.once), *list(SHARES)[1:]])
 def test_stock_and_devicesafe_are_equal_bit_for_bit(device, request, capsys):
     if (device == "xla") != XLA_FOLDER.exists() or (device == "simulated-mps" and sys.platform != "linux"):
         pytest.skip("another stack runs this device")

@@ -218,6 +218,7 @@ def test_a_new_shape_is_audited():
         )
 
 
+@pytest.mark.once
 def test_a_fault_that_comes_late_is_found_by_a_sample():
     module = Fitted()
     with testing.inject(aten.tanh, lambda real, x: real(x) * (2 if module.global_step > 5 else 1)):
