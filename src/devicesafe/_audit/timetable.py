@@ -22,6 +22,8 @@ Reason = Literal["first steps", "new batch", "sample"]
 LEAST_SAMPLE_SECONDS = 0.25  # for a sample to be worth starting
 # In head starts: what may be spent on calls of a new kind before the run has earned it. Later samples wait for longer.
 FIRST_STEPS_LOAN, NEW_BATCH_LOAN = 2, 3
+# Of the budget. Two ranks then check as much as one process, and the rest pays for waiting for the slower one.
+_SHARE_OF_EACH_RANK = 0.5
 _LEAST_GAP, _MOST_GAP = 16, 2048  # steps between the samples of several ranks; between the two, it grows with the run
 
 
@@ -154,7 +156,7 @@ class Timetable:
             self._next_shared += min(max(self._next_shared // 8, _LEAST_GAP), _MOST_GAP)
             self._turn += 1
         now = self._budget.elapsed()
-        limit = min(self._budget.share * (now - self._last_shared_at), self._budget.earned())
+        limit = _SHARE_OF_EACH_RANK * min(self._budget.share * (now - self._last_shared_at), self._budget.earned())
         self._last_shared_at = now
         if limit < max(2 * self._watching, LEAST_SAMPLE_SECONDS):
             return None
