@@ -79,7 +79,7 @@ class StageRecorder:
         """Return the stage's record, and put it in the log."""
         machine, exception = host.current(device), sys.exc_info()[1]
         error = None if exception is None or exception is self._earlier_error else type(exception).__name__
-        caveats = [runs.describe_unchecked(event) for event in work.events if _is_caveat(event)]
+        caveats = [runs.describe_unchecked(event) for event in work.events if explanations.is_caveat(event.code)]
         caveats += [*describe_graphs_left_out(work.graphs), *work.caveats]
         if error is not None:
             caveats.append(f"{self._stage} was cut short by {error}.")
@@ -138,11 +138,6 @@ class StageRecorder:
             names = first_few(list(dict.fromkeys(op.op for op in ops)), 4)
             lines.append(f"{names}, in {counted(len(ops), 'shape')}: {why}.")
         return lines
-
-
-def _is_caveat(event: Event) -> bool:
-    explanation = explanations.of(event.code)
-    return explanation is not None and explanation.is_caveat
 
 
 def _world_size() -> int:

@@ -32,3 +32,8 @@ def by_code() -> dict[str, Explanation]:
 def of(code: str) -> Explanation | None:
     """Return None for the code of a later release, and for an event of log format 1, which has none."""
     return by_code().get(code)
+
+
+def is_caveat(code: str) -> bool:
+    explanation = of(code)
+    return explanation is not None and explanation.is_caveat

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from devicesafe import _trees
-from devicesafe._compat import arithmetic, devices, dynamo
+from devicesafe._compat import devices, dynamo
 from devicesafe._context import RunContext
-from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code
 from devicesafe._precision import constants, lost_updates, non_finite
+from devicesafe._precision.checking import checking
 from devicesafe._precision.findings import HALVES, Finding, can_be_read
 from devicesafe._precision.losses import Losses
 from devicesafe._precision.mode import PrecisionMode
@@ -62,7 +62,7 @@ class PrecisionMonitor:
             finally:
                 self.end()
                 if self._is_on and self.uses_16_bits:
-                    with self._checking():
+                    with checking(self._give_up):
                         self._losses.read()
                         self._say_unseen()
                         self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
@@ -71,11 +71,11 @@ class PrecisionMonitor:
     def around_cast(self) -> Iterator[None]:
         """Compare the model's buffers before and after the block, which may cast them."""
         if self._is_on:
-            with self._checking():
+            with checking(self._give_up):
                 self._originals = constants.before_cast(self._model)
         yield
         if self._is_on:
-            with self._checking():
+            with checking(self._give_up):
                 constants.check_cast(self._model, self._originals, self._say)
 
     # ---- one batch -------------------------------------------------------------------------------------------------
@@ -94,7 +94,7 @@ class PrecisionMonitor:
         self._batches[is_training] += 1
         if not self._is_due(is_training, is_last):
             return
-        with self._checking():
+        with checking(self._give_up):
             if previous is None:
                 self._non_finite.forget()
             self._mode = self._new_mode(batch, is_training)
@@ -147,14 +147,14 @@ class PrecisionMonitor:
         if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
             return
         if self._mode is not None:
-            with self._checking():
+            with checking(self._give_up):
                 self._non_finite.blame([loss], "The loss is not finite.")
                 self._losses.add(self._batches[True], loss)
                 if non_finite.badness(loss) is not None:  # else the backward pass would get the blame
                     self._losses.read()
                     self._say_unseen()
             return
-        try:  # not `_checking`, which costs a steady step more than the work does
+        try:  # not `checking`, which costs a steady step more than the work does
             self._losses.add(self._batches[True], loss)
         except Exception as error:
             self._give_up(error)
@@ -183,7 +183,7 @@ class PrecisionMonitor:
         self.uses_16_bits = self._mode.has_met_16_bits
         if not self.uses_16_bits or not self._is_on:
             return
-        with self._checking():
+        with checking(self._give_up):
             self._mode.totals.settle()
             self._non_finite.blame(self._model.parameters(), "It has reached the weights, so training is lost.")
             self._non_finite.settle()
@@ -195,7 +195,7 @@ class PrecisionMonitor:
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer_steps += 1
         if self._is_on and self.uses_16_bits and not self._lost_updates.is_done_with(optimizer):
-            with self._checking():
+            with checking(self._give_up):
                 self._lost_updates.after_step(optimizer)
                 if self._device.type == "cpu":
                     self._lost_updates.judge()
@@ -236,12 +236,3 @@ class PrecisionMonitor:
         self._is_on = False
         message = f"The checks of 16-bit steps broke, and are off for the rest of this stage ({brief(error)})."
         self._say(Finding(Code.PRECISION_NOT_CHECKED, "model", message))
-
-    @contextlib.contextmanager
-    def _checking(self) -> Iterator[None]:
-        """Hide the block's ops, and survive its errors."""
-        try:
-            with suspended(hide_ops=True), arithmetic.no_autocast(), torch.no_grad():
-                yield
-        except Exception as error:
-            self._give_up(error)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch.optim import Optimizer
 
-from devicesafe._compat import arithmetic
 from devicesafe._context import RunContext
-from devicesafe._dispatch.mode import suspended
 from devicesafe._dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._events import Code, recording
 from devicesafe._precision import lost_updates
+from devicesafe._precision.checking import checking
 from devicesafe._precision.findings import HALVES, Finding
 from devicesafe._text import brief, dtype_name
 
@@ -29,13 +27,13 @@ class PlainLoopCheck:
         return after_optimizer_steps(self._after_optimizer) if self._is_on else contextlib.nullcontext()
 
     def finish(self) -> None:
-        with self._checking():
+        with checking(self._give_up):
             self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         if not self._is_on or recording.is_in_a_run() or self._lost_updates.is_done_with(optimizer):
             return
-        with self._checking():
+        with checking(self._give_up):
             if self._device is None:
                 self._say_gaps(optimizer)
             self._lost_updates.after_step(optimizer)
@@ -52,15 +50,10 @@ class PlainLoopCheck:
             )
             self._say(Finding(Code.PRECISION_NOT_CHECKED, "script", message))
 
-    @contextlib.contextmanager
-    def _checking(self) -> Iterator[None]:
-        try:
-            with suspended(hide_ops=True), arithmetic.no_autocast(), torch.no_grad():
-                yield
-        except Exception as error:
-            self._is_on = False
-            message = f"The check for lost updates broke, and is off from now on ({brief(error)})."
-            self._say(Finding(Code.PRECISION_NOT_CHECKED, "model", message))
+    def _give_up(self, error: Exception) -> None:
+        self._is_on = False
+        message = f"The check for lost updates broke, and is off from now on ({brief(error)})."
+        self._say(Finding(Code.PRECISION_NOT_CHECKED, "model", message))
 
     def _say(self, finding: Finding) -> None:
         if not self._context.ignores_path(finding.subject):

@@ -29,7 +29,7 @@ def add_events(report: Report, events: EventsWithRanks, names_ranks: bool) -> No
         explanation = explanations.of(event.code)
         if event.kind == "unchecked":
             report.unchecked.append(describe_unchecked(event) + where)
-            if explanation is not None and explanation.is_caveat:
+            if explanations.is_caveat(event.code):
                 report.caveats.append(describe_unchecked(event))
             continue
         is_unresolved = event.kind in _UNRESOLVED_KINDS
