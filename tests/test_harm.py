@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from torchmetrics import MeanMetric, SumMetric
+from torchmetrics import MeanMetric, Metric, SumMetric
 
 import devicesafe
 from devicesafe._dispatch.call import Call
@@ -192,3 +192,29 @@ def test_a_registry_of_subclasses_never_hears_of_wrapping():
 def test_a_process_that_only_imports_us_is_unchanged():
     script = "import devicesafe.lightning; from tests.leaks import leaks; assert leaks() == []"
     python("-c", script, env={"PYTHONPATH": str(ROOT)})
+
+
+class Total(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(4, 4), "sum")
+
+    def update(self, values):
+        self.total += values.dequantize() if values.is_quantized else values
+
+    def compute(self):
+        return self.total
+
+
+@pytest.mark.filterwarnings("ignore:.*(Sparse|quantiz)")
+@pytest.mark.parametrize("audit", ["auto", "always"])
+@pytest.mark.parametrize(
+    "convert",
+    [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8)],
+    ids=["coo", "csr", "quantized"],
+)
+def test_a_metric_takes_tensors_that_have_few_ops(convert, audit):
+    values, metric = torch.arange(16.0).view(4, 4), devicesafe.wrap(Total(), audit=audit)
+    for _ in range(3):
+        metric.update(convert(values))
+    assert torch.equal(metric.compute(), 3 * values) and not events(*WARNINGS)

@@ -11,7 +11,7 @@ import devicesafe
 from devicesafe import wrap
 from devicesafe.lightning import DeviceSafe
 from tests.helpers import events, loader, python, trainer
-from tests.test_functional import Calling, far_from_zero
+from tests.test_functional import Calling, far_from_zero, in_a_step
 
 torcheval = pytest.importorskip("torcheval.metrics")
 ignite = pytest.importorskip("ignite.metrics")
@@ -73,6 +73,29 @@ def test_the_callback_finds_those_that_are_kept_and_those_that_are_made_later(ma
     assert {event.subject for event in events("upcast")} == {"kept.0", "MeanSquaredError"}
 
 
+def test_the_callback_protects_torchevals_functions_however_they_were_imported():
+    r2_score, (preds, target) = torcheval.functional.r2_score, far_from_zero()
+    right, code = metrics.r2_score(target.double(), preds.double()), r2_score.__wrapped__.__code__
+    assert abs(float(in_a_step(lambda: r2_score(preds, target))) - right) > 0.1
+    assert float(in_a_step(lambda: r2_score(preds, target), DeviceSafe())) == pytest.approx(right, abs=1e-4)
+    assert [event.subject for event in events("upcast")] == ["r2_score"] and r2_score.__wrapped__.__code__ is code
+    assert in_a_step(lambda: r2_score(preds, target), DeviceSafe(ignore="r2_score")).dtype == torch.bfloat16
+    # They run in inference mode, so that an input with a gradient does not make one a loss.
+    assert float(wrap(r2_score)(preds.requires_grad_(), target)) == pytest.approx(right, abs=1e-4)
+
+
+def test_torchevals_functions_are_untouched_in_float32():
+    scores, labels = torch.randn(64, 5), torch.randint(5, (64,))
+    names = [name for name in torcheval.functional.__all__ if name.startswith("multiclass_") and "curve" not in name]
+
+    def work():
+        return [getattr(torcheval.functional, name)(scores, labels, num_classes=5) for name in names]
+
+    assert len(names) > 8
+    torch.testing.assert_close(in_a_step(work, DeviceSafe(), precision=32), work(), rtol=0, atol=0)
+    assert not devicesafe.events()
+
+
 def test_a_composed_metric_on_an_ignite_engine():
     from ignite.engine import Engine
 
@@ -101,6 +124,8 @@ import sys, torch
 x, y = torch.tensor([300.0]).half(), torch.zeros(1).half()
 from torcheval.metrics import MeanSquaredError
 print(float(MeanSquaredError().update(x, y).compute()))
+from torcheval.metrics.functional import mean_squared_error
+print(float(mean_squared_error(x, y)))
 import ignite.metrics
 metric = ignite.metrics.MeanSquaredError()
 metric.update((x, y))
@@ -118,11 +143,11 @@ print(distance(x[None], y[None]).dtype)
 def test_devicesafe_run_covers_both_libraries_and_functions(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format(prelude="") + FUNCTIONS)
     done = python("-m", "devicesafe", "run", "script.py")
-    assert done.stdout.split() == ["90000.0"] * 3 + ["torch.float32", "torch.float16"]
+    assert done.stdout.split() == ["90000.0"] * 4 + ["torch.float32", "torch.float16"]
     assert "4 metrics protected" in done.stderr
 
 
 @pytest.mark.once
 def test_neither_library_needs_torchmetrics(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format(prelude="sys.modules['torchmetrics'] = None"))
-    assert python("-m", "devicesafe", "run", "script.py").stdout.split() == ["90000.0"] * 2
+    assert python("-m", "devicesafe", "run", "script.py").stdout.split() == ["90000.0"] * 3

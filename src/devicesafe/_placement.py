@@ -118,9 +118,10 @@ class DeviceMover(_trees.Mapper):
         return move(tensor, tensor.device if fits(dtype, tensor.device) else self.device, dtype)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        is_there = is_on(tensor, self.device)
+        where = tensor.device
+        is_there = where not in self.origins and is_on(tensor, self.device)
         if not is_there:
-            self.origins.add(tensor.device)
+            self.origins.add(where)
         if self.dtype is None and tensor.dtype not in NARROWER:
             return tensor if is_there else tensor.to(self.device)
         return move(tensor, self.device, self._dtype_for(tensor))

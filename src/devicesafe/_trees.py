@@ -67,14 +67,14 @@ class Mapper:
         return clone
 
     def _rebuild(self, node: object) -> object:
-        if isinstance(node, Mapping):
+        if isinstance(node, (dict, Mapping)):  # the first is the quicker test
             changes = self._changes(node.items())
             return _new_mapping(node, changes) if changes else node
         if isinstance(node, _COLLECTIONS):
+            items = list(enumerate(node))
             # A PackedSequence's batch_sizes must stay on the CPU.
-            skip = 1 if isinstance(node, PackedSequence) else None
-            changes = self._changes(item for item in enumerate(node) if item[0] != skip)
-            return _new_collection(node, [changes.get(i, old) for i, old in enumerate(node)]) if changes else node
+            changes = self._changes([items[0], *items[2:]] if isinstance(node, PackedSequence) else items)
+            return _new_collection(node, [changes.get(i, old) for i, old in items]) if changes else node
         return node if isinstance(node, _NOT_DATA) else self.other(node)
 
     def _changes(self, items: Iterable[tuple[T, object]]) -> dict[T, object]:

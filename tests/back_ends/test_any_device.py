@@ -99,3 +99,13 @@ def test_a_float16_sum_that_underflows_is_no_fault(device):
     with devicesafe.audit() as report:
         F.conv2d(x, weight)
     assert report.details["coverage"]["distinct"] and not report.faults + report.unconfirmed, str(report)
+
+
+def test_an_empty_batch_is_kept_from_the_cpus_kernel_that_divides_by_its_size(device):
+    if device.type != "xla":
+        pytest.skip("only xla hands an empty batch on to batch norm's kernels")
+    leaves = [each.to(device).requires_grad_() for each in (torch.randn(0, 2), torch.ones(2), torch.ones(2))]
+    with devicesafe.audit() as report:
+        torch.nn.functional.group_norm(leaves[0], 1, *leaves[1:]).sum().backward()
+    assert leaves[1].grad.tolist() == [0, 0] and not report.findings
+    assert any("native_batch_norm_backward" in line and "empty" in line for line in report.unchecked)

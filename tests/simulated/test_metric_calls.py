@@ -1,20 +1,24 @@
 """A wrapped metric's call: its plan, the fast path beside the general one, and how much of the source it runs."""
 
+import contextlib
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from torchmetrics import CatMetric, MeanSquaredError
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 
 import devicesafe
+from devicesafe import testing, wrap
 from devicesafe._metrics import call
 from devicesafe._metrics.accumulation import FIRST_UPDATES
 from devicesafe._metrics.call import AsStock, Checked, Direct, Facts, OnCpu, plan
 from devicesafe._metrics.op_check import DueCheck
 from devicesafe._metrics.reasons import ASKED_FOR
 from devicesafe._torch_state import default_dtype
+from tests.helpers import aten, events
 from tests.steps import assert_identical
 
 DUE, ONLY_REFUSALS = DueCheck((), compare=True), DueCheck(None, compare=False)
@@ -88,6 +92,69 @@ def test_the_fast_path_is_taken_and_does_what_the_general_one_does(name, setting
     assert (fast[2], slow[2]) == (False, True)
 
 
+def steady_error(device):
+    metric, batch = devicesafe.wrap(MeanSquaredError()).to(device), batch_on(device, "error", torch.float32)
+    for _ in range(FIRST_UPDATES + 2):
+        metric.update(*batch)
+    return metric, batch
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_a_state_that_is_replaced_between_steady_updates_is_looked_at_again(device):
+    metric, batch = steady_error(device)
+    metric.sum_squared_error = torch.zeros(1, dtype=torch.bfloat16)
+    metric.update(*batch)
+    assert (metric.sum_squared_error.dtype, metric.sum_squared_error.device.type) == (torch.float32, device)
+    torch.testing.assert_close(metric.sum_squared_error[0], (batch[0] - batch[1]).square().sum())
+
+
+def test_states_made_by_steady_updates_in_inference_mode_can_be_updated_after_it():
+    metric, batch = steady_error("cpu")
+    with torch.inference_mode():
+        metric.reset()
+        for _ in range(3):
+            metric.update(*batch)
+    metric.update(*batch)
+    assert metric.total == 4 * 32
+
+
+@pytest.mark.parametrize("replace", [lambda metric: metric.reset(), lambda metric: metric.to("mps")])
+def test_the_fast_path_keeps_no_old_state_alive(replace):
+    metric, _ = steady_error("cpu")
+    state = weakref.ref(metric.sum_squared_error)
+    replace(metric)
+    assert state() is None
+
+
+class CountedError(MeanSquaredError):
+    """It keeps a count that no reset clears."""
+
+    calls = 0
+
+    def update(self, preds, target):
+        self.calls += 1
+        super().update(preds, target)
+
+
+@pytest.mark.parametrize("make", [MeanSquaredError, CountedError])
+def test_a_steady_forward_that_is_refused_halfway_counts_its_batch_once(make):
+    def refuse_integers(real, tensor, *args, **kwargs):
+        if not tensor.is_floating_point():  # the count, which is updated after the sum
+            raise NotImplementedError("The operator 'aten::add_' is not currently implemented for the MPS device.")
+        return real(tensor, *args, **kwargs)
+
+    metric, right = devicesafe.wrap(make()).to("mps"), make()
+    batches = [batch_on("cpu", "error", torch.float32) for _ in range(FIRST_UPDATES + 2)]
+    for number, batch in enumerate(batches):
+        is_last = number == len(batches) - 1
+        with devicesafe.testing.inject(aten.add_, refuse_integers) if is_last else contextlib.nullcontext():
+            value = metric(*(each.to("mps") for each in batch))
+        torch.testing.assert_close(value.cpu(), right(*batch))
+    torch.testing.assert_close(metric.compute().cpu(), right.compute())
+    assert (metric.update_count, getattr(metric, "calls", 0)) == (right.update_count, getattr(right, "calls", 0))
+    assert [event.code for event in events("fallback")] == ["metric-on-cpu"]
+
+
 def files_run_by(work):
     files, source = set(), str(Path(devicesafe.__file__).parent)
     sys.setprofile(lambda frame, event, arg: event == "call" and files.add(frame.f_code.co_filename))
@@ -116,3 +183,14 @@ def test_a_watched_update_passes_through_few_files():
     with devicesafe.testing.counting() as counts:
         files = files_run_by(lambda: metric.update(*(each[1:] for each in batch)))
     assert counts.to_host and len(files) <= 14, files
+
+
+def test_a_metric_that_was_cloned_in_inference_mode_can_fall_back_outside_it():
+    preds, target = torch.rand(64), torch.randint(2, (64,))
+    metric = wrap(BinaryAUROC(thresholds=10).to("mps"))
+    with torch.inference_mode():
+        metric = metric.clone()
+    with testing.unimplemented(aten.ge) as fault:
+        metric.update(preds.to("mps"), target.to("mps"))
+        assert metric.compute().cpu() == BinaryAUROC(thresholds=10)(preds, target)
+    assert fault.calls and events("fallback")

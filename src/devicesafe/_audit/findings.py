@@ -126,7 +126,7 @@ class BlockAudit:
         )
         self._report.findings.append(finding)
         if self._repairer is not None:
-            return self._repairer.compiled.act_on(graph, wrong.device)
+            return self._repairer.compiled.act_on(graph, wrong.device, wrong.has_spoilt_the_step)
         if self._context.log_file() is not None:
             self._context.emit(
                 Code.GRAPH_WRONG, graph.name, wrong.device, f"{finding.message} An audit changes nothing."
@@ -207,6 +207,8 @@ class BlockAudit:
                 report.findings.append(finding)
             elif (op, phase, "fault") not in self._findings:
                 report.unconfirmed.append(finding)
+        if self._repairer is not None:
+            self._add_listed_faults()
         report.unchecked += [f"{op}: {gap.why}." for op, gap in self.ledger.gaps()]
         report.unchecked += [describe_gap(name, why) for name, why in self._graphs.gaps()]
         if self._met_compiled_code and not self._graphs.records:
@@ -229,6 +231,27 @@ class BlockAudit:
         elif self.ledger.device_types():
             blind = ", ".join(sorted(kind for kind in in_question if not checked[kind]))
             report.unchecked.append(f"No op on {blind} could be checked.")
+
+    def _add_listed_faults(self) -> None:
+        """Add the faults that rules name. The repairer has taken those calls, so the audit has not seen them."""
+        report = self._report
+        for event in self._context.tally.events():
+            is_unconfirmed = event.code == Code.OP_UNCONFIRMED.text
+            if event.rule is None or not (is_unconfirmed or event.kind in ("fault", "repair")):
+                continue
+            if any((each.op, each.rule) == (event.op, event.rule) for each in report.findings):
+                continue
+            finding = Finding(
+                verdict="fault",
+                evidence="unconfirmed" if is_unconfirmed else "known",
+                message=event.message,
+                op=event.op,
+                subject=event.subject,
+                rule=event.rule,
+                count=event.count,
+                code=event.code,
+            )
+            (report.unconfirmed if is_unconfirmed else report.findings).append(finding)
 
     def _write_record(self, recorder: StageRecorder) -> None:
         in_question = self.device_types_in_question()

@@ -12,14 +12,13 @@ from devicesafe._context import RunContext
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.call import Call
 from devicesafe._dispatch.call_site import CallSite
-from devicesafe._dispatch.mode import COMPILED, OpMode
+from devicesafe._dispatch.mode import COMPILED, SECONDS_PER_OP, OpMode
 from devicesafe._events import Code
 from devicesafe._ops import spec_of
 from devicesafe._repair import subjects
 from devicesafe._repair.repairer import Repairer
 from devicesafe._verify.verdict import Gap
 
-SECONDS_PER_OP = 50e-6  # what passing through a mode costs before our handler can start a clock
 _IGNORED = Gap(Code.OP_UNSUPPORTED, "the option `ignore` names it")
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -89,21 +89,25 @@ class StepScheduler:
             repairer.compiled.audit = self.graphs.run
 
     def _on_wrong_graph(self, wrong: WrongGraph) -> bool:
-        return self._repairer.compiled.act_on(wrong.graph, wrong.device)
+        return self._repairer.compiled.act_on(wrong.graph, wrong.device, wrong.has_spoilt_the_step)
 
     def begin(self, batch: object, is_training: bool) -> None:
         """Watch this thread until `end`, if the batch is due that."""
         if self.open(batch, is_training):
-            with self._surviving():
+            try:
                 self._watching.enter_context(after_optimizer_steps(self.count_step, this_thread_only=True))
                 self._watching.enter_context(self.watching())
+            except Exception as error:
+                self._give_up(error)
 
     def open(self, batch: object, is_training: bool) -> bool:
         """Return whether the batch is due watching. If so, the caller enters `watching`, and then calls `end`."""
         self.end()
         if self._is_on:
-            with self._surviving():
+            try:
                 self._step = self._plan((is_training, *signatures.signature([batch])), is_training)
+            except Exception as error:
+                self._give_up(error)
         return self._step is not None
 
     def open_between_batches(self) -> bool:
@@ -127,12 +131,12 @@ class StepScheduler:
         assert self._step is not None
         return self._step.mode.active()
 
-    def watching_hook(self, name: str) -> AbstractContextManager[None]:
-        """Match the ops of the user's code that runs between steps against the rules, the first times that it runs."""
+    def watching_hook(self, name: str) -> AbstractContextManager[None] | None:
+        """Return a block that matches a hook's ops against the rules, the first times that it runs between steps."""
+        if self._hook_calls[name] >= FIRST_CALLS_OF_A_HOOK:
+            return None
         self._hook_calls[name] += 1
-        if not self._is_on or self._step is not None or self._hook_calls[name] > FIRST_CALLS_OF_A_HOOK:
-            return contextlib.nullcontext()
-        return self._new_mode(None).active()
+        return self._new_mode(None).active() if self._is_on and self._step is None else None
 
     def _plan(self, signature: Signature, is_training: bool) -> _OpenStep | None:
         is_first, allowance = is_training and not self._first.are_over, None
@@ -222,15 +226,11 @@ class StepScheduler:
             )
             self._context.emit(Code.OP_PARTLY_CHECKED, "model", self._device, message)
 
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._watching.close()
-            self._is_on, self._step = False, None
-            message = f"Audits broke, and are off for the rest of this stage ({brief(error)})."
-            self._context.emit(Code.AUDITS_BROKE, "model", self._device, message)
+    def _give_up(self, error: Exception) -> None:
+        self._watching.close()
+        self._is_on, self._step = False, None
+        message = f"Audits broke, and are off for the rest of this stage ({brief(error)})."
+        self._context.emit(Code.AUDITS_BROKE, "model", self._device, message)
 
 
 def describe_waiting(ledger: Ledger, budget: Budget, has_unaudited_batches: bool = False) -> str | None:

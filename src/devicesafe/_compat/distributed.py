@@ -6,9 +6,11 @@ import os
 
 import torch
 
+_IS_AVAILABLE = torch.distributed.is_available()
+
 
 def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _IS_AVAILABLE and torch.distributed.is_initialized()
 
 
 def shared_store() -> torch.distributed.Store:

@@ -26,6 +26,7 @@ from devicesafe._compat.dispatcher import OpOverload, has_kernel
 
 _C: Any = torch._C
 _ALIASES = ("CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_PYTHON_DISPATCHER = _C.DispatchKey.PythonDispatcher
 _NUMBERS = (bool, int, float, complex)
 
 # A thread whose innermost frame is in one of these is waiting, or is busy with something other than torch.
@@ -87,8 +88,9 @@ class Interception:
         def kernel(*args: object, **kwargs: object) -> object:
             in_progress.append(None)
             try:
-                if any(type(args[i]) in _NUMBERS for i in tensor_positions if i < len(args)):
-                    args = _with_tensors(args, tensor_positions)
+                for position in tensor_positions:
+                    if position < len(args) and type(args[position]) in _NUMBERS:
+                        args = _with_tensors(args, tensor_positions)
                 return handler(op, next_kernel, args, kwargs)
             finally:
                 in_progress.pop()
@@ -143,14 +145,14 @@ def _below_autograd(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
                 keys = keys | _C._dispatch_keys(item)
     key = (keys & _keys_after_backend_select()).highestPriorityTypeId()
     with _C.DisableTorchFunction():
-        if keys.has(_C.DispatchKey.PythonDispatcher) and key in op.py_kernels:  # the compiler's, for symbolic sizes
+        if keys.has(_PYTHON_DISPATCHER) and key in op.py_kernels:  # the compiler's, for symbolic sizes
             return op.py_kernels[key](*args, **kwargs)
         return op._op_dk(_registered_key(op, key), *args, **kwargs)
 
 
 @functools.cache
 def _keys_after_backend_select() -> object:
-    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect).remove(_C.DispatchKey.PythonDispatcher)
+    return _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect).remove(_PYTHON_DISPATCHER)
 
 
 @functools.cache

@@ -86,15 +86,15 @@ def around_callbacks(
 
 @contextlib.contextmanager
 def around_hooks(
-    trainer: object, names: Container[str], around: Callable[[str], AbstractContextManager[None]]
+    trainer: object, names: Container[str], around: Callable[[str], AbstractContextManager[None] | None]
 ) -> Iterator[None]:
-    """Enter `around(name)` for each call of those hooks of the trainer's module and data module."""
+    """Enter `around(name)`, unless it is None, for each call of those hooks of the trainer's module and data module."""
 
     def wrapper(original: Callable[..., object]) -> Callable[..., object]:
         def call_hook(caller: object, hook_name: str, *args: object, **kwargs: object) -> object:
-            if hook_name not in names or caller is not trainer:
+            if hook_name not in names or caller is not trainer or (block := around(hook_name)) is None:
                 return original(caller, hook_name, *args, **kwargs)
-            with around(hook_name):
+            with block:
                 return original(caller, hook_name, *args, **kwargs)
 
         return call_hook

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +25,12 @@ def base_class(module: str) -> type | None:
 
 def base_classes() -> tuple[type, ...]:
     return tuple(filter(None, map(base_class, (TORCHEVAL, IGNITE))))
+
+
+def torcheval_functions() -> list[Any]:
+    """List torcheval's functions, each without its `inference_mode` decorator, whose code they all share."""
+    module = sys.modules.get("torcheval.metrics.functional")
+    return [inspect.unwrap(getattr(module, name)) for name in getattr(module, "__all__", ())]
 
 
 def is_composite(metric: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -39,7 +40,7 @@ def push(mode: TorchDispatchMode) -> None:
 
 def dispatch_modes() -> list[TorchDispatchMode]:
     """List this thread's dispatch modes, outermost first, without those that the compiler keeps in slots."""
-    stack = (_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack()))
+    stack = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
     return [mode for mode in stack if not hasattr(mode, "_mode_key")]
 
 
@@ -63,6 +64,8 @@ def set_function_modes(modes: list[TorchFunctionMode]) -> None:
 
 def is_tracing() -> bool:
     """Return whether this thread's ops are being traced or run on fake tensors, as by `make_fx` or a compiler."""
+    if not _C._len_torch_dispatch_stack():  # which counts those modes too
+        return False
     keys = _C._TorchDispatchModeKey
     return any(_C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
 
@@ -80,17 +83,26 @@ def has_data(tensor: torch.Tensor) -> bool:
     return _C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
-@contextlib.contextmanager
-def all_hidden() -> Iterator[None]:
-    """Hide the ops of the block from every dispatch mode and function mode, the user's included."""
-    # A back end's Python fallback fails an assertion of torch's under any mode that is on the stack, even a hidden one.
-    stack = dispatch_modes()
-    set_dispatch_modes([])
-    try:
-        with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
-            yield
-    finally:
-        set_dispatch_modes(stack)
+class all_hidden:
+    """Hide the ops of the block from every dispatch mode and function mode, the user's included.
+
+    It is a class, like `torch.no_grad`, since checks enter it several times for each op and a generator is slower.
+    """
+
+    def __enter__(self) -> None:
+        # A back end's Python fallback fails an assertion of torch's under any mode on the stack, even a hidden one.
+        self._stack = dispatch_modes()
+        if self._stack:
+            set_dispatch_modes([])
+        self._no_dispatch, self._no_functions = _C._DisableTorchDispatch(), _C.DisableTorchFunction()
+        self._no_dispatch.__enter__()
+        self._no_functions.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._no_functions.__exit__(None, None, None)
+        self._no_dispatch.__exit__(None, None, None)
+        if self._stack:
+            set_dispatch_modes(self._stack)
 
 
 def no_torch_function() -> AbstractContextManager[None]:
@@ -114,8 +126,16 @@ def callers_state(op: OpOverload, device_type: str, has_device_inputs: bool) -> 
     Torch calls a handler with every key above Python switched off. Kernels that call other ops count on some of them:
     Conjugate (complex `pinv`), Autocast (composites in inference mode) and Functionalize (factories on XLA).
     """
-    keys = _C.DispatchKey
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with torch.overrides.enable_reentrant_dispatch():
+        wanted = _keys_to_restore(op, device_type, has_device_inputs) - _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(included, excluded - wanted):
+            yield
+
+
+@functools.cache
+def _keys_to_restore(op: OpOverload, device_type: str, has_device_inputs: bool) -> Any:
+    keys = _C.DispatchKey
     wanted = [keys.Conjugate, keys.Negative, keys.ZeroTensor, keys.PythonTLSSnapshot]
     if is_composite(op, device_type) and not has_kernel(op, "ADInplaceOrView"):  # its parts may be views
         wanted.append(keys.ADInplaceOrView)
@@ -123,16 +143,9 @@ def callers_state(op: OpOverload, device_type: str, has_device_inputs: bool) -> 
         wanted.append(keys.Functionalize)
     if (autocast := _autocast_key_to_keep(op, device_type)) is not None:
         wanted.append(autocast)
-    with torch.overrides.enable_reentrant_dispatch():
-        off_for_caller = _C._dispatch_tls_local_exclude_set()
-        for key in wanted:
-            if not off_for_caller.has(key):
-                excluded = excluded.remove(key)
-        with _C._ForceDispatchKeyGuard(included, excluded):
-            yield
+    return functools.reduce(operator.or_, map(_C.DispatchKeySet, wanted))
 
 
-@functools.cache
 def _autocast_key_to_keep(op: OpOverload, device_type: str) -> object:
     """Return the device's autocast key, unless autocast has handled this op: it is then off inside the op."""
     name = f"Autocast{backend_key(device_type)}"

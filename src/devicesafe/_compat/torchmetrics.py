@@ -85,6 +85,11 @@ def traceable_target_device(metric: Metric) -> torch.device:
     return metric._device
 
 
+def state_reader(metric: Metric) -> Callable[[dict[str, Any]], tuple[object, ...]]:
+    """Return a quick function from the metric's `__dict__` to a tuple of its device and its states."""
+    return operator.itemgetter(DEVICE_KEY, DEFAULTS_KEY, *defaults(metric))  # of one item, it would make no tuple
+
+
 def set_target_device(metric: Metric, device: torch.device) -> None:
     vars(metric)[DEVICE_KEY] = device
 
@@ -103,6 +108,12 @@ def is_internal(metric: Metric) -> bool:
 def is_torchmetrics_own(metric: Metric) -> bool:
     """Return whether its `update` is one of torchmetrics', which make no collective and change nothing else."""
     return type(metric).update.__module__.startswith("torchmetrics.")
+
+
+def has_stock_update(metric: Metric) -> bool:
+    """Return whether its class is one of torchmetrics', and nobody has put another `update` on the instance."""
+    cls, update = type(metric), getattr(inspect.unwrap(metric.update), "__func__", None)
+    return cls.__module__.startswith("torchmetrics.") and update is cls.update
 
 
 @functools.cache
@@ -132,6 +143,13 @@ def drop_cached_value(metric: Metric) -> None:
 def set_batch_value(metric: Metric, value: object) -> None:
     """Set what `forward` last returned, which Lightning logs for the step."""
     vars(metric)["_forward_cache"] = value
+
+
+def reset_states(metric: Metric) -> None:
+    """Reset the metric, but leave its count of updates."""
+    count = metric.update_count
+    Metric.reset(metric)
+    vars(metric)["_update_count"] = count
 
 
 def uncount_update(metric: Metric) -> None:

@@ -57,11 +57,14 @@ def schema_of(op: OpOverload) -> Schema:
 
 def leaves(value: object) -> Iterator[object]:
     """Yield the items of an op's argument or result, with lists opened."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from leaves(item)
-    else:
+    if not isinstance(value, (list, tuple)):
         yield value
+        return
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            yield from leaves(item)
+        else:
+            yield item
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -91,6 +94,12 @@ class Call:
         self.op, self.args, self.kwargs = op, args, kwargs or {}
         self.schema = schema_of(op)
         self.name = self.schema.name
+        self.tensors: list[Tensor] = []
+        for value in (*args, *self.kwargs.values()):
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+            elif isinstance(value, (list, tuple)):
+                self.tensors += tensors_in(value)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -98,22 +107,14 @@ class Call:
     @functools.cached_property
     def arguments(self) -> dict[str, object]:
         given = {**self.schema.defaults, **dict(zip(self.schema.parameters, self.args, strict=False)), **self.kwargs}
-        return {name: given.get(name) for name in self.schema.parameters}
-
-    @functools.cached_property
-    def tensors(self) -> list[Tensor]:
-        found = []
-        for value in (*self.args, *self.kwargs.values()):
-            if isinstance(value, Tensor):
-                found.append(value)
-            elif isinstance(value, (list, tuple)):
-                found += tensors_in(value)
-        return found
+        return dict(zip(self.schema.parameters, map(given.get, self.schema.parameters), strict=True))
 
     @functools.cached_property
     def written(self) -> list[Tensor]:
         """The tensors that the call writes to."""
-        return tensors_in([self[name] for name in self.schema.written]) + self.written_undeclared
+        if self.schema.written:
+            return tensors_in([self[name] for name in self.schema.written])
+        return self.written_undeclared if self.name.endswith("batch_norm") else []
 
     @functools.cached_property
     def written_undeclared(self) -> list[Tensor]:
@@ -128,7 +129,8 @@ class Call:
         for tensor in self.tensors:
             if not tensor.is_cpu:
                 return tensor.device
-        return torch.device(self.kwargs.get("device") or CPU)
+        asked = self.kwargs.get("device")
+        return torch.device(asked) if asked else CPU
 
     @property
     def result_device(self) -> torch.device:
@@ -140,8 +142,10 @@ class Call:
         for tensor in self.tensors:
             if type(tensor) not in _ORDINARY_TYPES or tensor.layout is not torch.strided:
                 return False
-            if tensor.is_nested or tensor.is_quantized:
+            if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
                 return False
+        if not self.kwargs:
+            return True
         return self.device.type != "meta" and self.kwargs.get("layout") in (None, torch.strided)
 
     @property
@@ -169,13 +173,16 @@ class Call:
     def map(self, fn: Callable[[Tensor], Tensor]) -> Call:
         """Return the call with `fn` applied to each tensor. One that appears twice stays one."""
         done: dict[int, Tensor] = {}
-
-        def once(tensor: Tensor) -> Tensor:
+        for tensor in self.tensors:
             if id(tensor) not in done:
                 done[id(tensor)] = fn(tensor)
+
+        def look_up(tensor: Tensor) -> Tensor:
             return done[id(tensor)]
 
-        return Call(self.op, map_leaves(self.args, once), {k: map_leaves(v, once) for k, v in self.kwargs.items()})
+        args = [done[id(value)] if isinstance(value, Tensor) else map_leaves(value, look_up) for value in self.args]
+        kwargs = self.kwargs and {name: map_leaves(value, look_up) for name, value in self.kwargs.items()}
+        return Call(self.op, tuple(args), kwargs)
 
     def replace(self, /, **changes: object) -> Call:
         """Return the call with other values for some of its arguments."""
@@ -184,7 +191,7 @@ class Call:
 
     def signature(self) -> Signature:
         """Return what selects a kernel's code path: the op, shapes, strides, dtypes and discrete arguments."""
-        return (self.op, *map(_signature_of, leaves((self.args, list(self.kwargs.values())))))
+        return (self.op, *map(_signature_of, leaves((*self.args, *self.kwargs.values()))))
 
     def size_class(self) -> Signature:
         """Return a coarser signature: the dtypes, the sizes rounded up to powers of two, and what is contiguous."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ StepPhase = Literal["forward", "backward", "optimizer"]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_MODULE_FRAMES = frozenset({modules.CALL_FRAME, "forward"})
 _MAX_ROOTS = 16
 _MAX_NODES = 200_000
 
@@ -35,11 +37,13 @@ def _frames() -> Iterator[FrameType]:
 def running_modules() -> list[nn.Module]:
     """List the modules whose forward is running, innermost first."""
     found: list[nn.Module] = []
-    for frame in _frames():
-        if frame.f_code.co_name in (modules.CALL_FRAME, "forward"):
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # not `_frames`, since this runs for each op of a watched step
+        if frame.f_code.co_name in _MODULE_FRAMES:
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) and not (found and found[-1] is owner):
                 found.append(owner)
+        frame = frame.f_back
     return found
 
 
@@ -62,22 +66,33 @@ def stepping_optimizer() -> torch.optim.Optimizer | None:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _author_of(file: str) -> Literal["torch or devicesafe", "library", "user"]:
+    if file.startswith((_OURS, _TORCH, "<frozen")):
+        return "torch or devicesafe"
+    return "library" if file.startswith(INSTALLED) else "user"
+
+
+def _line_of(frame: FrameType | None) -> str | None:
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def user_line() -> str | None:
     """Return `file:line` of the innermost frame in the user's own code, or else in a library other than torch."""
     library = None
     for frame in _frames():
-        file = frame.f_code.co_filename
-        if not file.startswith((_OURS, _TORCH, "<frozen")):
-            if not file.startswith(INSTALLED):
-                return f"{file}:{frame.f_lineno}"
-            library = library or f"{file}:{frame.f_lineno}"
-    return library
+        author = _author_of(frame.f_code.co_filename)
+        if author == "user":
+            return _line_of(frame)
+        if library is None and author == "library":
+            library = frame
+    return _line_of(library)
 
 
 def innermost_line() -> str | None:
     """Return `file:line` of the innermost frame outside torch, which may be in a model that a library defines."""
-    frames = (frame for frame in _frames() if not frame.f_code.co_filename.startswith((_OURS, _TORCH, "<frozen")))
-    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), None)
+    frames = (frame for frame in _frames() if _author_of(frame.f_code.co_filename) != "torch or devicesafe")
+    return _line_of(next(frames, None))
 
 
 def path_of(module: nn.Module, root: nn.Module) -> str | None:
@@ -110,9 +125,10 @@ class CallSiteTracker:
 
     def locate(self) -> CallSite:
         """Return the site of the op that is running, and remember it for that op's backward."""
-        running, node = running_modules(), autograd.current_node()
-        is_recomputing = bool(running) and torch.is_grad_enabled()  # a checkpoint, during the backward pass
-        if node is not None and not is_recomputing:
+        node = autograd.current_node()
+        # In the backward pass, a module runs only with gradients on, when a checkpoint computes it again.
+        running = running_modules() if node is None or torch.is_grad_enabled() else []
+        if node is not None and not running:
             site = self._forward_sites.get(autograd.sequence_number(node), CallSite("backward", label=node.name()))
             return dataclasses.replace(site, phase="backward")
         if running:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 HALF = (torch.float16, torch.bfloat16)
 _MAX_LAYOUTS = 1024
+_UNKNOWN = object()
 _layouts: dict[Signature, object] = {}
 
 
@@ -32,33 +33,43 @@ def in_float32(call: Call) -> Call:
     return wide.replace(half_to_float=False) if call["half_to_float"] else wide
 
 
-def run_on_copies(call: Call, stand_in: Call, run: Kernel, back: Callable[[Tensor], Tensor]) -> object:
+def run_on_copies(call: Call, stand_in: Call, run: Kernel, back: Callable[[Tensor], Tensor] | None = None) -> object:
     """Run `stand_in` for `call`. What it writes is copied to the real arguments, and its results go through `back`."""
     result = run(stand_in)
+    if not call.written:
+        return result if back is None else map_leaves(result, back)
     originals = {}
     for copy, tensor in zip(stand_in.written, call.written, strict=True):
         originals[id(copy)] = tensor
         if copy is not tensor:
             store(tensor, copy)
-    return map_leaves(result, lambda tensor: originals[id(tensor)] if id(tensor) in originals else back(tensor))
+
+    def delivered(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals:
+            return originals[id(tensor)]
+        return tensor if back is None else back(tensor)
+
+    return map_leaves(result, delivered)
 
 
 def as_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def predicted_result(call: Call) -> object:
+def predicted_result(call: Call, signature: Signature | None = None) -> object:
     """Return the call's result as meta tensors, which is what the compiler counts on; or None if torch cannot tell."""
-    key = call.signature()
-    if key not in _layouts:
-        if len(_layouts) >= _MAX_LAYOUTS:
-            _layouts.clear()
-        try:
-            with modes.all_hidden(), torch.no_grad():
-                _layouts[key] = call.map(as_meta).run()
-        except Exception:
-            _layouts[key] = None
-    return _layouts[key]
+    key = signature or call.signature()
+    if (known := _layouts.get(key, _UNKNOWN)) is not _UNKNOWN:
+        return known
+    if len(_layouts) >= _MAX_LAYOUTS:
+        _layouts.clear()
+    try:
+        with modes.all_hidden(), torch.no_grad():
+            predicted = call.map(as_meta).run()
+    except Exception:
+        predicted = None
+    _layouts[key] = predicted
+    return predicted
 
 
 def laid_out_like(result: T, model: object, call: Call) -> T:

@@ -14,6 +14,7 @@ from devicesafe._compat import dispatcher, modes
 from devicesafe._compat.dispatcher import OpOverload
 from devicesafe._dispatch.call import Call
 
+SECONDS_PER_OP = 100e-6  # what passing through a mode costs before our handler can start a clock
 COMPILED = modes.OpaqueCallHooks.COMPILED
 # How a mode describes what it does not understand. Such work runs as in stock.
 _UNUSUAL_TENSORS = "its tensors are sparse, nested, quantised or of a subclass"
@@ -28,19 +29,25 @@ class _ThreadState(threading.local):
 thread_state = _ThreadState()
 
 
-@contextlib.contextmanager
-def suspended(hide_ops: bool = False) -> Iterator[None]:
+class suspended:
     """Let this thread's ops run as in stock: no repair applies, and the modes that are active now pass ops on.
 
     A wrapped metric runs in such a block, since it decides for itself. `hide_ops` is for our own work, such as a
     check: no mode at all sees those ops, not the user's and not that of `audit()`.
     """
-    thread_state.suspensions += 1
-    try:
-        with modes.all_hidden() if hide_ops else contextlib.nullcontext():
-            yield
-    finally:
+
+    def __init__(self, hide_ops: bool = False) -> None:
+        self._hidden = modes.all_hidden() if hide_ops else None
+
+    def __enter__(self) -> None:
+        if self._hidden is not None:
+            self._hidden.__enter__()
+        thread_state.suspensions += 1
+
+    def __exit__(self, *error: object) -> None:
         thread_state.suspensions -= 1
+        if self._hidden is not None:
+            self._hidden.__exit__()
 
 
 class FunctionMode(TorchFunctionMode):

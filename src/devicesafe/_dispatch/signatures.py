@@ -30,7 +30,7 @@ def signature(inputs: Iterable[object]) -> Signature:
 
 
 def _layout(tensor: Tensor) -> Signature:
-    if tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.is_nested or tensor.layout is not torch.strided:
         return (torch.Size(), tensor.dtype, tensor.layout)
     return (tensor.shape, tensor.dtype, tensor.is_contiguous())
 

@@ -27,7 +27,7 @@ from devicesafe._repair.repairer import Repairer
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from devicesafe._metrics.functional import RunFunctions
+    from devicesafe._metrics.functional import Library, RunFunctions
 
 _MOST_OF_A_CLASS = 100
 
@@ -52,7 +52,7 @@ class ProtectedProcess:
         self._has_optimizer = False
         self._uncovered: dict[str, Callable[[], None]] = {
             "torchmetrics": self._cover_metrics,
-            metric_libraries.TORCHEVAL: functools.partial(self._cover_guests, metric_libraries.TORCHEVAL),
+            metric_libraries.TORCHEVAL: self._cover_torcheval,
             metric_libraries.IGNITE: functools.partial(self._cover_guests, metric_libraries.IGNITE),
             "composer": self._cover_composer,
             "transformers.trainer": self._cover_transformers,
@@ -83,7 +83,6 @@ class ProtectedProcess:
     def _cover_metrics(self) -> None:
         from devicesafe._compat import torchmetrics as tm_compat
         from devicesafe._metrics import groups, wrapping
-        from devicesafe._metrics.functional import RunFunctions
         from devicesafe._metrics.runtime import runtime_of
 
         def on_first_call(metric: Metric) -> None:
@@ -94,9 +93,19 @@ class ProtectedProcess:
         if self._context.supports(Feature.METRICS):
             wrap = functools.partial(wrapping.wrap_unfinished, context=self._context, on_first_call=on_first_call)
             self._stack.enter_context(tm_compat.on_metric_created(wrap))
-            self._functions = RunFunctions(self._context, self._may_be_training)
-            self._stack.enter_context(self._functions.protected(in_all_threads=True))
+            self._cover_functions("torchmetrics")
             self._stack.enter_context(tm_compat.around_group_test(groups.may_share_states))
+
+    def _cover_functions(self, library: Library) -> None:
+        from devicesafe._metrics.functional import RunFunctions
+
+        if self._functions is None:
+            self._functions = RunFunctions(self._context, self._may_be_training)
+        self._stack.enter_context(self._functions.protected(library, in_all_threads=True))
+
+    def _cover_torcheval(self) -> None:
+        self._cover_guests(metric_libraries.TORCHEVAL)
+        self._cover_functions("torcheval")
 
     def _cover_guests(self, module: str) -> None:
         def wrap(metric: object) -> None:

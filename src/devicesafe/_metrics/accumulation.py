@@ -20,6 +20,7 @@ from devicesafe import _trees
 from devicesafe._compat import devices, modes
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.mode import FunctionMode, suspended
+from devicesafe._dispatch.retry_on_cpu import REFUSALS
 from devicesafe._events import Code
 from devicesafe._metrics import integers
 from devicesafe._metrics.float32_limits import BATCH_CHECKS, Problem
@@ -101,6 +102,18 @@ def _has_small_integers(inputs: object) -> bool:
 def _can_fail(state: Tensor) -> bool:
     is_plain = state.layout is torch.strided and state.numel() > 0 and state.device.type in devices.WITH_STORAGE
     return is_plain and (state.dtype == torch.float32 or state.dtype in integers.SMALL) and modes.has_data(state)
+
+
+def _size_of(addend: object) -> Tensor | float | None:
+    """Return the addend's largest magnitude, without waiting for the device."""
+    if isinstance(addend, (int, float)):
+        return abs(float(addend))
+    if not isinstance(addend, Tensor) or addend.numel() == 0:
+        return None
+    try:
+        return (addend.detach() if addend.is_complex() else addend.detach().float()).abs().max()
+    except REFUSALS:  # sparse tensors have no `max`
+        return None
 
 
 def _judge(name: str, state: Tensor, seen: list[_Additions], updates: int) -> Problem | None:
@@ -202,13 +215,8 @@ class _Watch(FunctionMode):
             return
         if _can_fail(result):
             self._states[devices.address(result)] = state, result
-        if isinstance(addend, (int, float)) or (isinstance(addend, Tensor) and addend.numel() and not addend.is_sparse):
+        if (size := _size_of(addend)) is not None:
             additions = self.additions.setdefault(state, _Additions(call_site.user_line()))
             additions.count += 1
             additions.is_one_by_one |= name in _SCATTERS
-            if isinstance(addend, Tensor):
-                additions.sizes.append(
-                    (addend.detach() if addend.is_complex() else addend.detach().float()).abs().max()
-                )
-            else:
-                additions.sizes.append(abs(float(addend)))
+            additions.sizes.append(size)

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from devicesafe._metrics.batch import current as current_batch
 from devicesafe._metrics.op_check import DueCheck, MetricOpChecker
 from devicesafe._metrics.precision import WIDER
 from devicesafe._metrics.reasons import FallbackReason
-from devicesafe._metrics.runtime import ATTRIBUTE, MetricPhase, MetricRuntime
+from devicesafe._metrics.runtime import ATTRIBUTE, COMPLETE_DEVICES, MetricPhase, MetricRuntime, Steady
 from devicesafe._metrics.temporary_copy import TemporaryCopy
 from devicesafe._placement import CPU, NARROWER, DeviceMover, has_float64
 from devicesafe._text import dtype_name
@@ -33,7 +34,6 @@ from devicesafe._text import dtype_name
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
 _NARROW = WIDER[float32]
 _WIDENED = {dtype: f"Widened its inputs from {dtype_name(dtype)}" for dtype in (torch.float16, torch.bfloat16)}
 _DEFAULT_HELD = {dtype: f"Switched off the default dtype {dtype_name(dtype)}" for dtype in _WIDENED}
@@ -95,6 +95,7 @@ def call_eagerly(
         runtime.prepare_first_call(metric)
         if metric.__dict__.get(ATTRIBUTE) is not runtime:  # it turned out to be ignored
             return method(*args, **kwargs)
+    calls = runtime.calls
     if phase != "compute":
         if current_batch.facts is not None:
             again = functools.partial(call_eagerly, runtime, metric, phase, method)
@@ -107,13 +108,15 @@ def call_eagerly(
             if sums.updates >= sums.next_watched and not runtime.traits.has_parameters:
                 say = functools.partial(runtime.say_problem, target_device(metric))
                 method = sums.watched(method, functools.partial(states.tensors_by_name, metric), say)
-    calls = runtime.calls
-    was_in_forward = calls.in_forward
-    calls.was_used, calls.in_forward = True, was_in_forward or phase == "forward"
-    suspensions = thread_state.suspensions
-    thread_state.suspensions = suspensions + 1  # as in `suspended()`: a metric falls back as a whole
+        elif not calls.in_forward:
+            return _call_forward(runtime, metric, method, args, kwargs)
+    calls.was_used = True
+    thread_state.suspensions += 1  # as in `suspended()`: a metric falls back as a whole
     try:
-        result = _run_steady(runtime, metric, phase, method, args, kwargs)
+        if calls.steady_forward is None:
+            result = _run_steady(runtime, metric, phase, method, args, kwargs)
+        else:
+            result = _run_inside(calls.steady_forward, runtime, metric, phase, method, args, kwargs)
         if result is _NOT_STEADY:
             if not _are_ready(args, kwargs, target_device(metric), runtime.unfit_dtypes):
                 args, kwargs = inputs.widen_integers(runtime, args, kwargs)
@@ -121,14 +124,23 @@ def call_eagerly(
         if runtime.limits.limit is not None and phase != "forward":
             _check_float32_limits(runtime, metric, phase, args, kwargs)
     finally:
-        thread_state.suspensions = suspensions
-        calls.in_forward = was_in_forward
-        if not was_in_forward:
-            calls.in_steady_forward = False
-    if phase == "forward" and runtime.upcasts and calls.losses_to_hear:
-        runtime.hear_of_gradient(metric, result)
-    if phase == "compute" and runtime.options.results_to_cpu and not was_in_forward:
+        thread_state.suspensions -= 1
+    if phase == "compute" and runtime.options.results_to_cpu and not calls.in_forward:
         return _trees.map_tensors(result, Tensor.cpu)
+    return result
+
+
+def _call_forward(runtime: MetricRuntime, metric: Metric, method: Method, args: Args, kwargs: Kwargs) -> object:
+    """Call `forward`, and let the `update` and the `compute` that it calls know where they are."""
+    calls = runtime.calls
+    calls.in_forward = True
+    try:
+        result = call_eagerly(runtime, metric, "forward", method, args, kwargs)
+    finally:
+        calls.in_forward = calls.was_just_reset = False
+        calls.steady_forward = None
+    if runtime.upcasts and calls.losses_to_hear:
+        runtime.hear_of_gradient(metric, result)
     return result
 
 
@@ -155,53 +167,99 @@ def _run_steady(
 
     A small metric's update takes 40 microseconds, so this is one flat function that gives up at the first doubt.
     """
-    if runtime.floor is not float32 or runtime.traits.has_parameters or runtime.buffers.kept:
-        return _NOT_STEADY
-    device = target_device(metric)
-    on_cpu = device == CPU  # `tensor.is_cpu` is then quicker than `tensor.device`
-    kind = "cpu" if on_cpu else device.type
-    if (not on_cpu or runtime.checks_cpu) and not _was_watched(runtime, metric, phase, kind, args, kwargs):
-        return _NOT_STEADY
-    calls = runtime.calls
-    if calls.in_steady_forward:  # which has seen to the states, the inputs and the settings
-        if kind in COMPLETE_DEVICES:
-            return method(*args, **kwargs)
-        return _run_direct(MetricCall(runtime, metric, phase, method, args, kwargs), True, _run_as_it_is)
-    attributes = metric.__dict__
-    for name in defaults(metric):
-        state = attributes.get(name)
-        if type(state) is Tensor:
-            is_there = state.is_cpu if on_cpu else state.device == device
-            if not is_there or state.dtype in _NARROW or (state.is_inference() and not is_inference_mode_enabled()):
-                return _NOT_STEADY
-        elif type(state) is not list or phase == "compute":
+    steady = runtime.steady.get(phase)
+    if (
+        steady is None
+        or steady.states_left is None
+        or steady.was_in_inference_mode is not is_inference_mode_enabled()
+        or not all(map(is_, steady.read_states(metric.__dict__), steady.states_left))
+    ):
+        if (steady := _look_over(runtime, metric, phase)) is None:
+            return _NOT_STEADY
+    if steady.is_watched:
+        if not _was_watched(runtime, metric, phase, steady.kind, args, kwargs):
+            return _NOT_STEADY
+        if steady.may_refuse and _is_distributed():
             return _NOT_STEADY
     narrow, given = None, []
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is not Tensor:
             if type(value) not in _trees.ATOMS:
                 return _NOT_STEADY
-        elif not (value.is_cpu if on_cpu else value.device == device):
+        elif not (value.is_cpu if steady.on_cpu else value.device == steady.device):
             return _NOT_STEADY
-        elif (dtype := value.dtype) in runtime.unfit_dtypes:
-            if dtype not in _WIDENED or value.numel() > chunking.PIECE:
+        elif value.dtype in runtime.unfit_dtypes:
+            if (narrow := _WIDENED.get(value.dtype)) is None or value.numel() > chunking.PIECE:
                 return _NOT_STEADY
-            narrow, value = dtype, value.float()
+            value = value.float()
         given.append(value)
     if narrow is not None:
-        runtime.say_upcast(_WIDENED[narrow], device)
+        runtime.say_upcast(narrow, steady.device)
         if kwargs:
             args, kwargs = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
         else:
             args = given
-    calls.in_steady_forward = phase == "forward" and runtime.traits.has_stock_forward
-    if kind not in COMPLETE_DEVICES:
-        return _run_direct(MetricCall(runtime, metric, phase, method, args, kwargs), phase != "forward", _run_exactly)
-    if phase == "update" and runtime.traits.update_ignores_settings:
+    if steady.needs_nothing_else:
+        result = method(*args, **kwargs)
+    elif steady.may_refuse and phase != "forward":
+        return _run_direct(MetricCall(runtime, metric, phase, method, args, kwargs), True, _run_exactly)
+    else:
+        if phase == "forward" and runtime.traits.has_stock_forward:
+            runtime.calls.steady_forward = steady
+        result = _in_full_precision(runtime, steady.device, steady.kind, method, args, kwargs, narrow is not None)
+        if runtime.placement.cpu_fallbacks:
+            return _after_forward(MetricCall(runtime, metric, phase, method, args, kwargs), result)
+    if steady.leaves_states_fit:
+        steady.states_left = steady.read_states(metric.__dict__)
+    return result
+
+
+def _look_over(runtime: MetricRuntime, metric: Metric, phase: MetricPhase) -> Steady | None:
+    """Return None unless the metric is a plain one, and its states are wide, on its device, and may be written to."""
+    if runtime.floor is not float32 or runtime.traits.has_parameters or runtime.buffers.kept:
+        return None
+    attributes, device, in_inference_mode = metric.__dict__, target_device(metric), is_inference_mode_enabled()
+    steady = runtime.steady.get(phase)
+    if steady is None or steady.device != device:
+        steady = runtime.steady[phase] = Steady(runtime, metric, phase)
+    steady.states_left, steady.was_in_inference_mode = None, in_inference_mode
+    for name in defaults(metric):
+        state = attributes.get(name)
+        if type(state) is Tensor:
+            is_there = state.is_cpu if steady.on_cpu else state.device == device
+            if not is_there or state.dtype in _NARROW or (not in_inference_mode and state.is_inference()):
+                return None
+        elif type(state) is not list or phase == "compute":
+            return None
+    return steady
+
+
+def _run_inside(
+    forward: Steady,
+    runtime: MetricRuntime,
+    metric: Metric,
+    phase: MetricPhase,
+    method: Method,
+    args: Args,
+    kwargs: Kwargs,
+) -> object:
+    """Do what `_run_steady` does for a call that a steady `forward` makes. That has seen to its states and inputs."""
+    was_just_reset, runtime.calls.was_just_reset = runtime.calls.was_just_reset, False
+    if forward.is_watched and not _was_watched(runtime, metric, phase, forward.kind, args, kwargs):
+        return _NOT_STEADY
+    if not forward.may_refuse:
         return method(*args, **kwargs)
-    if arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
-        return _in_full_precision(runtime, device, kind, method, args, kwargs)
-    return _in_float32(runtime, device, kind, method, args, kwargs, has_said=narrow is not None)
+    checkpoint: states.TakeBack | None = None
+    if phase == "update":
+        can_reset = was_just_reset and runtime.traits.reset_undoes_update
+        checkpoint = states.SecondReset(metric) if can_reset else states.Checkpoint(metric)
+    try:
+        return method(*args, **kwargs)
+    except REFUSALS as error:
+        call = MetricCall(runtime, metric, phase, method, args, kwargs)
+        if (reason := _reason_in_refusal(call, error)) is None:
+            raise
+    return _retry_on_cpu(call, reason, checkpoint)
 
 
 def _was_watched(
@@ -211,10 +269,8 @@ def _was_watched(
     seen, placement = runtime.seen.get((phase, kind)), runtime.placement
     if seen is None or placement.cpu_fallbacks or placement.compute_fallbacks:
         return False
-    if kind not in COMPLETE_DEVICES and _is_distributed():
-        return False
     if phase != "compute":
-        return signatures.signature((*args, *kwargs.values())) in seen.done
+        return signatures.signature((*args, *kwargs.values()) if kwargs else args) in seen.done
     is_per_batch = runtime.calls.in_forward or runtime.options.computes_per_batch
     return is_per_batch and signatures.signature(states.values(metric)) in seen.done
 
@@ -224,20 +280,6 @@ def _is_distributed() -> bool:
 
 
 def _in_full_precision(
-    runtime: MetricRuntime, device: torch.device, kind: str, method: Method, args: Args, kwargs: Kwargs
-) -> object:
-    """Call the method with TF32, a 16-bit default dtype and autocast switched off."""
-    if not arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
-        return _in_float32(runtime, device, kind, method, args, kwargs)
-    if mode := arithmetic.matmul_mode(kind):
-        runtime.say_upcast(f"Switched off {mode.upper()} matmuls", device)
-    # cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
-    convolutions = arithmetic.exact_conv(kind) if runtime.traits.may_convolve else contextlib.nullcontext()
-    with arithmetic.exact_matmul(kind), convolutions:
-        return _in_float32(runtime, device, kind, method, args, kwargs)
-
-
-def _in_float32(
     runtime: MetricRuntime,
     device: torch.device,
     kind: str,
@@ -246,7 +288,12 @@ def _in_float32(
     kwargs: Kwargs,
     has_said: bool = False,
 ) -> object:
-    """Call the method with a 16-bit default dtype and autocast switched off. Emit an event unless the call has one."""
+    """Call the method with TF32, a 16-bit default dtype and autocast switched off.
+
+    Each of those is an event. The last two are left out if the call `has_said` already that it widened its inputs.
+    """
+    if arithmetic.may_use_tf32(kind, runtime.traits.may_convolve):
+        method = functools.partial(_without_tf32, runtime, device, method)
     default = get_default_dtype()
     is_held = default in _DEFAULT_HELD  # it is never raised to float64, under which some metrics fail
     if is_held:
@@ -263,6 +310,17 @@ def _in_float32(
     finally:
         if is_held:
             arithmetic.set_default_dtype(default)
+
+
+def _without_tf32(
+    runtime: MetricRuntime, device: torch.device, method: Method, /, *args: object, **kwargs: object
+) -> object:
+    if mode := arithmetic.matmul_mode(device.type):
+        runtime.say_upcast(f"Switched off {mode.upper()} matmuls", device)
+    # cuDNN's TF32 is held without a word: it is on by default, and matters only if the metric convolves.
+    convolutions = arithmetic.exact_conv(device.type) if runtime.traits.may_convolve else contextlib.nullcontext()
+    with arithmetic.exact_matmul(device.type), convolutions:
+        return method(*args, **kwargs)
 
 
 # ---- deciding ------------------------------------------------------------------------------------------------------
@@ -383,26 +441,27 @@ def _reason_in_call(call: MetricCall) -> FallbackReason | None:
     return reason
 
 
-def _run_as_it_is(device: torch.device, call: MetricCall) -> object:
-    return call.method(*call.args, **call.kwargs)
-
-
 def _run_exactly(device: torch.device, call: MetricCall) -> object:
     return _in_full_precision(call.runtime, device, device.type, call.method, call.args, call.kwargs)
 
 
 def _run_direct(call: MetricCall, can_retry: bool, run_on: Callable[[torch.device, MetricCall], object]) -> object:
-    runtime, device = call.runtime, call.device
     checkpoint = states.Checkpoint(call.metric) if can_retry and call.phase == "update" else None
     try:
-        result = run_on(device, call)
+        result = run_on(call.device, call)
     except REFUSALS as error:
-        if not can_retry or runtime.options.context.config.fallback == "never" or not reasons.is_refusal(error, device):
+        if not can_retry or (reason := _reason_in_refusal(call, error)) is None:
             raise
-        reason = reasons.refused(device, f"an op in its {call.phase}", error)
     else:
         return _after_forward(call, result)
     return _retry_on_cpu(call, reason, checkpoint)
+
+
+def _reason_in_refusal(call: MetricCall, error: Exception) -> FallbackReason | None:
+    """Return None if the error is to reach the user: it is not the device's, or the metric may not fall back."""
+    if call.runtime.options.context.config.fallback == "never" or not reasons.is_refusal(error, call.device):
+        return None
+    return reasons.refused(call.device, f"an op in its {call.phase}", error)
 
 
 def _run_checked(call: MetricCall, check: DueCheck, can_retry: bool) -> object:
@@ -428,7 +487,7 @@ def _after_forward(call: MetricCall, result: object) -> object:
     return result
 
 
-def _retry_on_cpu(call: MetricCall, reason: FallbackReason, checkpoint: states.Checkpoint | None) -> object:
+def _retry_on_cpu(call: MetricCall, reason: FallbackReason, checkpoint: states.TakeBack | None) -> object:
     if checkpoint is not None:
         checkpoint.restore()
     with call.runtime.fallback_on_trial(call.metric):

@@ -71,7 +71,8 @@ class BufferOriginals:
         self.kept: list[tuple[Tensor, Tensor]] = []  # each buffer, and an alias of its memory
 
     def keep(self, metric: Metric) -> None:
-        self.kept = [(buffer, buffer.detach()) for buffer in metric.buffers(False) if buffer.is_floating_point()]
+        buffers = (buffer for buffer in tm_compat.buffers(metric).values() if buffer is not None)
+        self.kept = [(buffer, buffer.detach()) for buffer in buffers if buffer.is_floating_point()]
 
     def restore(self) -> torch.dtype | None:
         """Undo any cast to 16 bits, and return its dtype."""

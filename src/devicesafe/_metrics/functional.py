@@ -1,4 +1,4 @@
-"""Protecting all of `torchmetrics.functional` for the length of a run, however its functions were imported."""
+"""Protecting the functions of torchmetrics and torcheval for the length of a run, however they were imported."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from typing import Literal
 
-from devicesafe._compat import dynamo
+from devicesafe._compat import dynamo, metric_libraries
 from devicesafe._compat import functions as functions_compat
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.dynamo import may_trace
@@ -22,7 +23,10 @@ from devicesafe._metrics.runtime import MetricOptions
 
 # Their results are tensors to go on computing with, often the target of a loss, and no numbers to report.
 _BUILDING_BLOCKS = ("pairwise_", "image_gradients", "pit_permutate")
-_LIBRARIES = ("torchmetrics.", "devicesafe.")
+_LIBRARIES = ("torchmetrics.", "torcheval.", "devicesafe.")
+
+Library = Literal["torchmetrics", "torcheval"]
+_FINDERS = {"torchmetrics": tm_compat.public_functions, "torcheval": metric_libraries.torcheval_functions}
 
 _runs: list[tuple[int | None, RunFunctions]] = []  # each with the thread that it is for
 
@@ -35,10 +39,10 @@ class RunFunctions:
         self._calls: dict[_Handler, FunctionCalls | None] = {}
 
     @contextlib.contextmanager
-    def protected(self, in_all_threads: bool = False) -> Iterator[None]:
-        """Swap the code of each function for the length of the block."""
+    def protected(self, library: Library, in_all_threads: bool = False) -> Iterator[None]:
+        """Swap the code of each of the library's functions for the length of the block."""
         run = (None if in_all_threads else threading.get_ident(), self)
-        with functions_compat.redirected("torchmetrics.functional", tm_compat.public_functions, _Handler):
+        with functions_compat.redirected(f"functions of {library}", _FINDERS[library], _Handler):
             _runs.append(run)
             try:
                 yield
@@ -71,13 +75,13 @@ class _Handler:
         self.stock, self.name = stock, functions.name_of(stock)
         positional = stock.__code__.co_varnames[: stock.__code__.co_argcount]
         self._reduction = positional.index("reduction") if "reduction" in positional else None
+        self._is_decorated = stock.__module__.startswith("torcheval.")
         self._is_building_block = self.name.startswith(_BUILDING_BLOCKS)
         self._may_give_tensors = self._is_building_block or self._reduction is not None
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
         run = None if thread_state.suspensions else _current_run()
-        # A call that torchmetrics makes is a part of another, whose fate is already decided.
-        if run is None or sys._getframe(2).f_globals.get("__name__", "").startswith(_LIBRARIES):
+        if run is None or self._is_a_librarys(sys._getframe(2)):
             return self.stock(*args, **kwargs)
         calls = run.calls_of(self)
         if calls is None:
@@ -89,6 +93,12 @@ class _Handler:
             )
             return calls.as_stock(Code.FUNCTION_MAY_TRAIN, why, args, kwargs)
         return dynamo.call_untraced(calls.call, args, kwargs) if may_trace() else calls.call(args, kwargs)
+
+    def _is_a_librarys(self, caller: types.FrameType) -> bool:
+        """Return whether the call is a part of another metric's, whose fate is already decided."""
+        if self._is_decorated and caller.f_back is not None:
+            caller = caller.f_back
+        return caller.f_globals.get("__name__", "").startswith(_LIBRARIES)
 
     def _gives_tensors(self, args: Args) -> bool:
         return self._is_building_block or (self._reduction is not None and args[self._reduction] in (None, "none"))

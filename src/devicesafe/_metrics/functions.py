@@ -30,6 +30,7 @@ Traced = tuple[Method, Args, Kwargs, Callable[[], AbstractContextManager[object]
 _NARROW = WIDER[torch.float32]
 # These families count or rank, so that nearly all of their results have no gradient, whatever they are given.
 _COUNTING = tuple(f"torchmetrics.functional.{name}." for name in ("classification", "retrieval", "nominal"))
+_WITHOUT_GRADIENT = (*_COUNTING, "torcheval.")  # whose functions run in inference mode
 
 
 def new_proxy(function: object, device: torch.device, options: MetricOptions) -> tuple[Proxy, MetricRuntime]:
@@ -63,7 +64,7 @@ class FunctionCalls:
     def __init__(self, function: Method, options: MetricOptions) -> None:
         self.function, self.options = function, options
         self._proxies: dict[torch.device, tuple[Proxy, MetricRuntime]] = {}
-        self._may_have_gradient = not str(getattr(function, "__module__", "")).startswith(_COUNTING)
+        self._may_have_gradient = not str(getattr(function, "__module__", "")).startswith(_WITHOUT_GRADIENT)
         self._said: set[Code] = set()
         self._limit = function_limits.test_for(function)
         self._limit_checks = 0 if self._limit is None else float32_limits.BATCH_CHECKS  # that are left

@@ -23,7 +23,7 @@ from devicesafe._compat.torchmetrics import Metric
 from devicesafe._dispatch import signatures
 from devicesafe._dispatch.call import Call, Signature, tensors_in
 from devicesafe._dispatch.mode import COMPILED, OpMode
-from devicesafe._dispatch.retry_on_cpu import Args, Kwargs, RetryOnCpuMode
+from devicesafe._dispatch.retry_on_cpu import REFUSALS, Args, Kwargs, RetryOnCpuMode
 from devicesafe._events import Code
 from devicesafe._metrics import reasons
 from devicesafe._metrics.reasons import FallbackReason
@@ -322,4 +322,7 @@ def _should_give_values(call: Call, result: object) -> bool:
 
 def _holds_a_tensor_of_zeros(value: object) -> bool:
     tensors = [value] if isinstance(value, Tensor) else _trees.tensors(value)
-    return any(tensor.numel() > 0 and not tensor.is_nested and not tensor.any() for tensor in tensors)
+    try:
+        return any(tensor.numel() > 0 and not tensor.is_nested and not tensor.any() for tensor in tensors)
+    except REFUSALS:  # not every layout, dtype and device has `any`
+        return False

@@ -42,7 +42,8 @@ def _runtime(metric: Metric) -> MetricRuntime:
 def _device(metric: Metric) -> torch.device:
     """Return the CPU for a metric whose float64 results cannot go back. Lightning sends logged values here."""
     target = tm_compat.traceable_target_device(metric)
-    reason = _runtime(metric).placement.cpu_fallbacks.get(target.type)
+    fallbacks = getattr(metric, ATTRIBUTE).placement.cpu_fallbacks
+    reason = fallbacks.get(target.type) if fallbacks else None
     return CPU if reason is not None and reason.needs_float64 else target
 
 
@@ -50,6 +51,8 @@ def _forget_inputs(metric: Metric) -> None:
     runtime = _runtime(metric)
     if runtime.cache_note is not None:
         runtime.withdraw_cache_note()
+    runtime.release_states()
+    runtime.calls.was_just_reset = runtime.calls.steady_forward is not None
     if not (runtime.calls.in_forward or runtime.options.computes_per_batch):
         runtime.limits.reset()
 
@@ -57,6 +60,7 @@ def _forget_inputs(metric: Metric) -> None:
 def _apply(metric: Metric, stock: Method, fn: Callable[[Tensor], Tensor], *args: object, **kwargs: object) -> Metric:
     """Move the metric, and keep its tensors out of any cast that would narrow them."""
     runtime = _runtime(metric)
+    runtime.release_states()
     runtime.undo_casts(metric)
     if not runtime.placement.cpu_fallbacks and runtime.floor is not None and _changes_nothing(fn, metric):
         stock(fn, *args, **kwargs)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-
 import torch
 
-from devicesafe._compat.torchmetrics import RELEASE, Metric
+from devicesafe._compat.torchmetrics import RELEASE, Metric, has_stock_update
 from devicesafe._config.options import MetricDtype
 
 Floor = torch.dtype | None  # None leaves every dtype as it is
@@ -42,6 +40,4 @@ _LAST_TESTED = (1, 9)
 
 def update_ignores_settings(metric: Metric) -> bool:
     """Return whether autocast, TF32 and the default dtype need no switching off, which takes 8 microseconds a call."""
-    cls, update = type(metric), getattr(inspect.unwrap(metric.update), "__func__", None)
-    is_stock = cls.__module__.startswith("torchmetrics.") and update is cls.update
-    return is_stock and cls.update.__qualname__ in _EXACT_UPDATES and RELEASE <= _LAST_TESTED
+    return has_stock_update(metric) and type(metric).update.__qualname__ in _EXACT_UPDATES and RELEASE <= _LAST_TESTED

@@ -29,6 +29,8 @@ from devicesafe._text import dtype_name
 ATTRIBUTE = "_devicesafe"
 MetricPhase = Literal["update", "compute", "forward", "update_metric", "call"]
 
+COMPLETE_DEVICES = ("cpu", "cuda")  # they have every kernel and dtype, so that no call needs taking back
+
 # The families of torchmetrics that are known to run no convolution and no recurrent layer.
 _NEVER_CONVOLVE = ("torchmetrics.classification.", "torchmetrics.regression.", "torchmetrics.aggregation")
 
@@ -61,7 +63,9 @@ class MetricTraits:
     has_attention: bool = False  # whose fast path a function mode would switch off
     may_convolve: bool = True
     has_stock_forward: bool = False  # which hands its inputs to `update` as they are
+    reset_undoes_update: bool = False  # since `update` changes nothing but its states
     update_ignores_settings: bool = False  # autocast, TF32 and the default dtype
+    has_stock_update: bool = False  # one of torchmetrics' own
     split: chunking.Split | None = None  # for an `update` that is additive over rows
     integer_dtype: torch.dtype | None = None  # to which small integers are widened
 
@@ -74,7 +78,9 @@ class MetricTraits:
             has_attention=any(isinstance(module, nn.MultiheadAttention) for module in metric.modules()),
             may_convolve=not type(metric).__module__.startswith(_NEVER_CONVOLVE),
             has_stock_forward=getattr(type(metric).forward, "__wrapped__", None) is Metric.forward,
+            reset_undoes_update=states.reset_undoes_update(metric),
             update_ignores_settings=precision.update_ignores_settings(metric),
+            has_stock_update=tm_compat.has_stock_update(metric),
             split=chunking.split_for(metric),
             integer_dtype=integers.wide_dtype_for(type(metric).update),
         )
@@ -111,9 +117,27 @@ class CallState:
 
     was_used: bool = False
     in_forward: bool = False
-    in_steady_forward: bool = False
+    steady_forward: Steady | None = None  # during a `forward` that takes the fast path
+    was_just_reset: bool = False  # by a steady `forward`, and not updated since
     syncs: int = 0  # outside `forward`
     losses_to_hear: int = 2  # batch values with a gradient, on which to listen for a backward pass
+
+
+class Steady:
+    """What the fast path has worked out for one phase's calls on one device. New options or traits end it."""
+
+    def __init__(self, runtime: MetricRuntime, metric: Metric, phase: MetricPhase) -> None:
+        self.device = tm_compat.target_device(metric)
+        self.kind = self.device.type
+        self.on_cpu = self.device == CPU  # `tensor.is_cpu` is then quicker than `tensor.device`
+        self.is_watched = not self.on_cpu or runtime.checks_cpu
+        self.may_refuse = self.kind not in COMPLETE_DEVICES
+        self.needs_nothing_else = phase == "update" and runtime.traits.update_ignores_settings and not self.may_refuse
+        # What torchmetrics' own update makes of fit states is fit too, so the next need only find the same objects.
+        self.leaves_states_fit = phase == "update" and runtime.traits.has_stock_update
+        self.read_states = tm_compat.state_reader(metric)
+        self.states_left: tuple[object, ...] | None = None
+        self.was_in_inference_mode = False
 
 
 class MetricRuntime:
@@ -138,6 +162,12 @@ class MetricRuntime:
         self.checks_cpu = context.should_audit(CPU) or context.has_user_rules_for_cpu
         self.seen: dict[tuple[MetricPhase, str], SeenSignatures] = {}  # by phase and device type
         self.upcasts: dict[str, Repeater] = {}
+        self.steady: dict[MetricPhase, Steady] = {}
+
+    def release_states(self) -> None:
+        """Drop the fast path's references to states that are about to be replaced, so that their memory is freed."""
+        if (steady := self.steady.get("update")) is not None:
+            steady.states_left = None
 
     def set_options(self, **changes: Any) -> None:
         """Change some options. With another context calls are checked afresh, and other options undo each fallback."""
@@ -220,7 +250,7 @@ class MetricRuntime:
     # ---- traits and precision --------------------------------------------------------------------------------------
 
     def set_traits(self, traits: MetricTraits) -> None:
-        self.traits = traits
+        self.traits, self.steady = traits, {}
         self.unfit_dtypes = _UNFIT if traits.integer_dtype is None else _UNFIT | integers.SMALL
 
     def inspect(self, metric: Metric) -> None:

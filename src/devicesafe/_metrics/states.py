@@ -13,6 +13,7 @@ from devicesafe._compat import distributed, metric_libraries, modules
 from devicesafe._compat import torchmetrics as tm_compat
 from devicesafe._compat.torchmetrics import Metric, State
 from devicesafe._metrics.precision import WIDER, Floor, widened
+from devicesafe._metrics.subclasses import stock_class
 from devicesafe._placement import CPU, NARROWER, has_float64, is_on, move
 
 
@@ -150,3 +151,23 @@ class Checkpoint:
             slot.update(saved)
         for items, length in self._lists:
             del items[length:]
+
+
+def reset_undoes_update(metric: Metric) -> bool:
+    """Return whether the metric is one of torchmetrics' own, with nothing that outlasts a reset."""
+    cls = stock_class(metric)
+    is_plain = cls.reset is Metric.reset and not tm_compat.children(metric) and not tm_compat.buffers(metric)
+    return is_plain and tm_compat.has_stock_update(metric)
+
+
+class SecondReset:
+    """Takes back an update that began right after a reset, as the one inside `forward` does. It copies nothing."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def restore(self) -> None:
+        tm_compat.reset_states(self._metric)
+
+
+TakeBack = Checkpoint | SecondReset

@@ -31,6 +31,9 @@ class TemporaryCopy:
         self._floor = torch.float32 if widen else None
         self._device = CPU if results_stay else tm_compat.target_device(metric)
         self._undo = contextlib.ExitStack()
+        self._first_versions: dict[
+            int, int
+        ] = {}  # of each copy, by its id; copying an inference tensor counts as a write
         self.carry_back = _trees.Mapper(self._to_device)
 
     def __enter__(self) -> TemporaryCopy:
@@ -55,7 +58,9 @@ class TemporaryCopy:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         device = CPU if self._to_cpu else tensor.device
-        return modules.with_version(move, tensor, device, widened(tensor.dtype, self._floor))
+        copy = modules.with_version(move, tensor, device, widened(tensor.dtype, self._floor))
+        self._first_versions[id(copy)] = modules.version_of(copy)
+        return copy
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return move(tensor, self._device) if self._to_cpu and fits(tensor.dtype, self._device) else tensor
@@ -66,8 +71,9 @@ class TemporaryCopy:
             if name in copies and _is_same(value, copies[name]):
                 slot[name] = old
                 if isinstance(value, Tensor) and isinstance(old, Tensor) and value is not old:
+                    was_written = modules.version_of(value) > self._first_versions[id(value)]
                     # Batch norm updates `running_*` without raising the tensor's version, so always copy them back.
-                    if modules.version_of(value) > 0 or (module.training and name.startswith("running_")):
+                    if was_written or (module.training and name.startswith("running_")):
                         with torch.no_grad():
                             store(old, value)
             elif value is not old and self._goes_back(module, name, value, old):

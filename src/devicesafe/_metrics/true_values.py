@@ -53,7 +53,7 @@ class TrueValues:
     def note_cast(self, before: object, after: object) -> None:
         """Forget the previous batch, and remember this one."""
         self._by_path, self._by_memory = {}, {}
-        if after is before:
+        if after is before or not any(tensor.dtype in _HALVES for tensor in _trees.tensors(after)):
             return
         originals = _trees.named_tensors(before, "")
         for path, rounded in _trees.named_tensors(after, "").items():

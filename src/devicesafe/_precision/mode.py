@@ -13,7 +13,7 @@ from torch import Tensor
 from devicesafe._compat import arithmetic
 from devicesafe._dispatch import call_site
 from devicesafe._dispatch.call import Call, tensors_in
-from devicesafe._dispatch.mode import OpMode, suspended
+from devicesafe._dispatch.mode import SECONDS_PER_OP, OpMode, suspended
 from devicesafe._ops import spec_of
 from devicesafe._precision.constants import Angles
 from devicesafe._precision.findings import HALVES, can_be_read
@@ -21,8 +21,6 @@ from devicesafe._precision.non_finite import NonFinite
 from devicesafe._precision.totals import Addition, Totals
 
 T = TypeVar("T")
-
-SECONDS_PER_OP = 50e-6  # what passing through a mode costs before our handler can start a clock
 
 
 class PrecisionMode(OpMode):
@@ -57,8 +55,7 @@ class PrecisionMode(OpMode):
             self.has_met_16_bits = any(dtype in HALVES for dtype in dtypes)
         if not self.has_met_16_bits or self._is_broken or _is_capturing(call):
             return call.run()
-        site = self._checking(self._sites.locate)
-        addition = self._checking(functools.partial(self._before, call, site))
+        site, addition = self._checking(functools.partial(self._before, call)) or (None, None)
         result = call.run()
         self._checking(functools.partial(self._after, call, result, site, addition))
         self.seconds += SECONDS_PER_OP
@@ -78,10 +75,10 @@ class PrecisionMode(OpMode):
         finally:
             self.seconds += time.perf_counter() - started
 
-    def _before(self, call: Call, site: call_site.CallSite | None) -> Addition | None:
-        assert site is not None
+    def _before(self, call: Call) -> tuple[call_site.CallSite, Addition | None]:
+        site = self._sites.locate()
         self._angles.before(call, site)
-        return self.totals.before(call, site)
+        return site, self.totals.before(call, site)
 
     def _after(self, call: Call, result: object, site: call_site.CallSite | None, addition: Addition | None) -> None:
         assert site is not None

@@ -119,7 +119,7 @@ class PrecisionMonitor:
         if is_last:
             self._last_batches[is_training] += 1
             return self._last_batches[is_training].bit_count() == 1 or earned > self._spent + self._cost or budget == 1
-        if earned < self._cost:
+        if earned < self._spent + self._cost:  # the first steps are paid back too
             return budget == 1
         # At multiples of a power of two, so that ranks, which all wait for the slowest, choose the same batches.
         every = 2 ** math.ceil(math.log2(max(self._batches.total() * self._cost / earned, 1)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from devicesafe._compat import arithmetic
 from devicesafe._dispatch import copies
-from devicesafe._dispatch.call import Call, Kernel, map_leaves, tensors_in
+from devicesafe._dispatch.call import Call, Kernel, Signature, map_leaves, tensors_in
 from devicesafe._dispatch.mode import suspended
 from devicesafe._ops import backward_of, on_cpu, spec_of
 from devicesafe._ops.remedy_names import Remedy
@@ -52,22 +52,30 @@ def _suits(remedy: Remedy, call: Call) -> bool:
     return remedy in spec_of(call.op).remedies
 
 
-def apply(remedy: Attempt, call: Call, kernel: Kernel, *, above_autograd: bool, layout: object = None) -> object:
+def apply(
+    remedy: Attempt,
+    call: Call,
+    kernel: Kernel,
+    *,
+    above_autograd: bool,
+    layout: object = None,
+    signature: Signature | None = None,
+) -> object:
     """Run the call through the remedy. `layout` is a result of the kernel's for such a call, if one has been seen."""
     spec = spec_of(call.op)
-    implementations: dict[str, Callable[[Call, Kernel], Any]] = {**_GENERAL, **dict(spec.remedies.items())}
+    implementation: Callable[[Call, Kernel], Any] = spec.remedies.get(remedy) or _GENERAL[remedy]  # type: ignore[arg-type]
     with suspended():
         if remedy in ("none", "blocking", "patch"):
-            return implementations[remedy](call, kernel)
+            return implementation(call, kernel)
         with arithmetic.no_autocast():
-            result = implementations[remedy](call, kernel)
+            result = implementation(call, kernel)
         if spec.values is not None and not keeps_saved_state_valid(remedy):
             # Compiled code and hand-written backward passes hand the state to the backward op, so it must be real.
             state = kernel(call) if _has_backward_op(call) and not above_autograd else None
             result = on_cpu.with_saved_state(call, tuple(result[: spec.values]), state)
             layout = state or layout
         if layout is None and remedy not in ("cpu", "upcast"):  # those two run a kernel, which lays its results out
-            layout = copies.predicted_result(call)
+            layout = copies.predicted_result(call, signature)
         return copies.laid_out_like(result, layout, call)
 
 
@@ -80,13 +88,16 @@ def _has_plain_layout(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.storage_offset() == 0
 
 
+def _with_plain_layout(tensor: Tensor) -> Tensor:
+    return tensor if _has_plain_layout(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _contiguous(call: Call, kernel: Kernel) -> object:
-    stand_in = call.map(lambda t: t if _has_plain_layout(t) else t.clone(memory_format=torch.contiguous_format))
-    return copies.run_on_copies(call, stand_in, kernel, lambda tensor: tensor)
+    return copies.run_on_copies(call, call.map(_with_plain_layout), kernel)
 
 
 def _upcast(call: Call, kernel: Kernel) -> object:
-    result = copies.run_on_copies(call, copies.in_float32(call), kernel, lambda tensor: tensor)
+    result = copies.run_on_copies(call, copies.in_float32(call), kernel)
     narrow = next(tensor.dtype for tensor in call.tensors if tensor.dtype in copies.HALF)
     dtypes = iter(tensor.dtype for tensor in tensors_in(copies.predicted_result(call)))
     written = set(map(id, call.written))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from devicesafe._repair.remedies import Attempt
 from devicesafe._text import brief
 from devicesafe._verify.checker import CheckedCall, Checker
 
-MAX_PROOFS = 32  # calls on which a remedy's result is checked
+MAX_PROOFS = 32  # calls on which a remedy's result is checked; after them, the first of each size class
+MAX_KINDS = 1024  # of call that are remembered
 _NEED_NO_PROOF: tuple[Attempt, ...] = ("cpu", "blocking", "patch")
 
 
@@ -33,15 +35,25 @@ class Repaired(NamedTuple):
     remedy: Attempt
 
 
+@dataclasses.dataclass
+class _KindOfCall:
+    """What holds for all calls with one signature."""
+
+    candidates: list[Attempt]
+    size_class: Signature
+    layout: object = None  # a result of the kernel's, if one has been seen
+    is_proven: bool = False  # the remedy in use has given the right result for such a call
+
+
 class RemedySearch:
     """Remembers which remedies have failed for one op, and on which calls the one in use has been shown right."""
 
     def __init__(self, candidates: Callable[[Call], list[Attempt]], checker: Checker) -> None:
         self._candidates, self._checker = candidates, checker
         self._failed: set[Attempt] = set()
-        self._proven: set[Signature] = set()
         self._proofs = 0
-        self._layouts: dict[Signature, object] = {}
+        self._checked_classes: set[Signature] = set()
+        self._kinds: dict[Signature, _KindOfCall] = {}
 
     def run(
         self, call: Call, kernel: Kernel, *, above_autograd: bool = False, wrong: CheckedCall | None = None
@@ -51,22 +63,31 @@ class RemedySearch:
         `wrong` is this very call, judged wrong and taken back. A remedy must then pass outright, the CPU included.
         """
         signature = call.signature()
+        kind = self._kinds.get(signature)
+        if kind is None:
+            kind = _KindOfCall(self._candidates(call), call.size_class())
+            if len(self._kinds) < MAX_KINDS or wrong is not None:
+                self._kinds[signature] = kind
         if wrong is not None:
             with suspended(hide_ops=True):
-                self._layouts[signature] = map_leaves(wrong.result, copies.as_meta)
+                kind.layout = map_leaves(wrong.result, copies.as_meta)
         errors: dict[Attempt, Exception] = {}
-        for remedy in self._candidates(call):
+        for remedy in kind.candidates:
             if remedy in self._failed:
                 continue
-            layout = self._layouts.get(signature)
             apply = functools.partial(
-                remedies.apply, remedy, kernel=kernel, above_autograd=above_autograd, layout=layout
+                remedies.apply,
+                remedy,
+                kernel=kernel,
+                above_autograd=above_autograd,
+                layout=kind.layout,
+                signature=signature,
             )
             try:
-                if wrong is None and not self._needs_proof(remedy, signature):
+                if wrong is None and (kind.is_proven or not self._needs_proof(remedy, kind)):
                     found: Repaired | None = Repaired(apply(call), remedy)
                 else:
-                    found = self._prove(remedy, call, apply, wrong)
+                    found = self._prove(remedy, call, kind, apply, wrong)
             except (DeviceSafeError, NoRemedyError):
                 raise
             except Exception as error:
@@ -74,23 +95,30 @@ class RemedySearch:
                 continue
             if found is not None:
                 # Only now is it clear that those errors were not the caller's own. Memory may be there next time.
-                self._failed.update(name for name, error in errors.items() if not is_out_of_memory(error))
+                for name, failure in errors.items():
+                    if not is_out_of_memory(failure):
+                        self._failed.add(name)
                 return found
         if shortage := next(filter(is_out_of_memory, errors.values()), None):
             raise shortage
         raise NoRemedyError("; ".join(map(brief, errors.values())) or "no remedy gives the right result here")
 
-    def _needs_proof(self, remedy: Attempt, signature: Signature) -> bool:
-        return remedy not in _NEED_NO_PROOF and self._proofs < MAX_PROOFS and signature not in self._proven
+    def _needs_proof(self, remedy: Attempt, kind: _KindOfCall) -> bool:
+        if remedy in _NEED_NO_PROOF:
+            return False
+        return self._proofs < MAX_PROOFS or kind.size_class not in self._checked_classes
 
-    def _prove(self, remedy: Attempt, call: Call, apply: Kernel, wrong: CheckedCall | None) -> Repaired | None:
+    def _prove(
+        self, remedy: Attempt, call: Call, kind: _KindOfCall, apply: Kernel, wrong: CheckedCall | None
+    ) -> Repaired | None:
         checked = self._checker.check(call, apply)
         verdict = checked.verdict
         passes = not verdict.is_bad if wrong is None else verdict.status == "ok"
         if passes:
             self._proofs += 1
+            self._checked_classes.add(kind.size_class)
             if not verdict.is_all_zeros:
-                self._proven.add(call.signature())
+                kind.is_proven = True
             return Repaired(checked.result, remedy)
         if not checked.undo():  # it wrote to more than a check may copy, so no other remedy can have this call
             self._fail(remedy)
@@ -102,5 +130,7 @@ class RemedySearch:
 
     def _fail(self, remedy: Attempt) -> None:
         self._failed.add(remedy)
-        self._proven.clear()
+        for kind in self._kinds.values():
+            kind.is_proven = False
+        self._checked_classes.clear()
         self._proofs = 0

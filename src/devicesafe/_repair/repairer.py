@@ -38,6 +38,7 @@ class Repairer:
         self._checker = Checker(context.budget.charge, keep_backups=True)
         self._ops = InterceptedOps(context, watches_steps)
         self._listed: dict[tuple[Rule, str, torch.device], ListedFault] = {}
+        self._always: dict[tuple[str, torch.device], ListedFault] = {}  # where the op's first rule has no condition
         self._found: dict[tuple[str, torch.device], FoundFault] = {}
         self._untrusted: dict[tuple[str, torch.device, Signature], UntrustedState] = {}
         self.compiled = CompiledCode(context, self._ops, lambda: interceptor.client_for() is self)
@@ -157,7 +158,10 @@ class Repairer:
 
     def _listed_fault(self, op: str, call: Call, name_subject: Callable[[], str]) -> ListedFault | None:
         context = self._context
-        if op not in context.rules.by_op(call.device):
+        if (fault := self._always.get((op, call.device))) is not None:
+            return None if call_site.is_inside(context.ignored_metrics) else fault
+        rules = context.rules.by_op(call.device).get(op)
+        if rules is None:
             return None
         with suspended(hide_ops=True):
             match = context.rules.match(op, call.arguments, call.device, in_metric=False)
@@ -168,6 +172,8 @@ class Repairer:
             notice = Notice.for_rule(context, match, name_subject(), call.device)
             candidates = functools.partial(remedies.to_try, first=match.rule.remedy)
             self._listed[key] = ListedFault(match, notice, RemedySearch(candidates, self._checker))
+        if match.status.is_proven and next(iter(rules.items())) == (match.rule, None):
+            self._always[op, call.device] = self._listed[key]
         return self._listed[key]
 
     def _subject_here(self) -> str:

@@ -107,6 +107,8 @@ class InterceptedOps:
 
     def apply_changes(self) -> None:
         """Add and give up kernels. Call it between steps, where none of them is running."""
+        if self._is_in_force and self._held == self._wanted:
+            return
         self._acquire_wanted()
         for site in self._held - self._wanted if self._is_in_force else list(self._held):
             self._held.discard(site)

@@ -11,7 +11,8 @@ from devicesafe._catalog.index import Match
 from devicesafe._context import RunContext
 from devicesafe._dispatch.call import Signature
 from devicesafe._errors import DeviceSafeError
-from devicesafe._events import Code
+from devicesafe._events import Code, Event
+from devicesafe._events.recording import Repeater
 from devicesafe._ops.remedy_names import REMEDIES
 from devicesafe._repair.remedies import Attempt
 from devicesafe._repair.remedy_search import RemedySearch
@@ -28,6 +29,7 @@ class Notice:
     why: str
     advice: str = ""
     rule: str | None = None
+    _repairs: dict[Attempt, Repeater] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def for_rule(cls, context: RunContext, match: Match, subject: str, device: torch.device) -> Notice:
@@ -39,9 +41,17 @@ class Notice:
         return dataclasses.replace(self, advice=advice)
 
     def say_repaired(self, remedy: Attempt) -> None:
-        if remedy != "none":
+        """Count a repair, which may happen at every call of the op."""
+        if remedy == "none":
+            return
+        if remedy not in self._repairs:
             action, cost = REMEDIES[remedy]
-            self.say(Code.OP_REPAIRED, f"Repaired: devicesafe {action}. That costs {cost}.")
+            message = self._message(f"Repaired: devicesafe {action}. That costs {cost}.")
+            self._repairs[remedy] = Repeater(
+                Event.of(Code.OP_REPAIRED, self.subject, self.device, message, self.op, self.rule)
+            )
+        if not self._repairs[remedy].count_again():
+            self._repairs[remedy].record(self.context.sinks())
 
     def say_unconfirmed(self) -> None:
         self.say(Code.OP_UNCONFIRMED, "It is left as it is, since rerouting needs proof.")
@@ -59,9 +69,12 @@ class Notice:
             raise DeviceSafeError(f"{self.subject}: {message}")
 
     def say(self, code: Code, outcome: str) -> str:
-        message = f"{self.why} {outcome} {self.advice}".strip()
+        message = self._message(outcome)
         self.context.emit(code, self.subject, self.device, message, self.op, self.rule)
         return message
+
+    def _message(self, outcome: str) -> str:
+        return f"{self.why} {outcome} {self.advice}".strip()
 
 
 @dataclasses.dataclass

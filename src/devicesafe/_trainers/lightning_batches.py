@@ -56,7 +56,7 @@ class LightningBatches:
         if converted is batch and not self._true_values:
             return batch
         self._true_values.note_cast(batch, converted)
-        if self._trainer.training:
+        if self._true_values and self._trainer.training:
             self._rounding.note(batch, converted)
         return converted
 

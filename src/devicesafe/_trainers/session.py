@@ -64,15 +64,15 @@ class StageSession:
         self.steps.begin(batch, is_training)
         self.precision.begin(batch, is_training, is_last)
 
-    def watching_hook(self, name: str) -> AbstractContextManager[None]:
-        """Watch the user's code that runs between batches, if it is due that."""
-        if self.precision.watches_hooks and name.endswith("batch_end"):
+    def watching_hook(self, name: str) -> AbstractContextManager[None] | None:
+        """Return a block that watches the user's code between batches, if it is due that."""
+        if name.endswith("batch_end") and self.precision.watches_hooks:
             return self._watching_totals_too(name)
         return self.steps.watching_hook(name)
 
     @contextlib.contextmanager
     def _watching_totals_too(self, name: str) -> Iterator[None]:
-        with self.steps.watching_hook(name), self.precision.watching_hook():
+        with self.steps.watching_hook(name) or contextlib.nullcontext(), self.precision.watching_hook():
             yield
 
     def end_batch(self) -> None:

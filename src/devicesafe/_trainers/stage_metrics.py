@@ -48,8 +48,10 @@ class StageMetrics:
             with contextlib.ExitStack() as stack:
                 if self._is_on:
                     stack.enter_context(tm_compat.on_metric_created(self._on_created))
-                    stack.enter_context(self._functions.protected())
+                    stack.enter_context(self._functions.protected("torchmetrics"))
                     stack.enter_context(tm_compat.around_group_test(groups.may_share_states))
+                if metric_libraries.base_class(metric_libraries.TORCHEVAL) is not None:
+                    stack.enter_context(self._functions.protected("torcheval"))
                 for base in metric_libraries.base_classes():
                     stack.enter_context(metric_libraries.on_metric_created(base, self._on_guest_created))
                 yield
