@@ -97,6 +97,19 @@ def test_a_wrong_graph_runs_eagerly_from_its_first_step(fault):
     assert "test_compiled.py:" in event.message and "off eager's, where rounding explains" in event.message
 
 
+@pytest.mark.parametrize(("scale", "precision"), [(0.0, 32), (0.5, 32), (0.5, "bf16-mixed"), (2.0, "bf16-mixed")])
+def test_a_gradient_of_the_wrong_size_is_found_behind_dropout(scale, precision):
+    def wrong(*callbacks):
+        return fit(lambda: Block(0.2), *callbacks, precision=precision, backend=scaling_gradients(scale, fired))
+
+    right, fired = fit(lambda: Block(0.2), precision=precision), []
+    assert not torch.allclose(wrong(), right, atol=1e-3) and fired
+    wrong(DeviceSafe())
+    (event,) = events(*WARNINGS)
+    assert event.code == "graph-runs-eagerly" and "gradient" in event.message
+    assert precision == 32 or "the norm of" in event.message  # in float32, the slope may show it first
+
+
 def test_warn_raise_and_never():
     backend = miscompiling(**WRONG_FORWARD, fired=[])
     wrong = fit(Block, backend=backend)
@@ -335,3 +348,183 @@ def test_a_gross_difference_that_proves_nothing_is_no_all_clear(dtype, position,
         results = torch.compile(step, backend=backend)(x)
     assert not all(map(torch.equal, results, step(x)))
     assert report.status == "partial" and "differs from eager" in str(report.unchecked)
+
+
+def optimise_a_plain_tensor():
+    weight = torch.linspace(-1, 1, 8).requires_grad_()
+    optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+    step = torch.compile(optimizer.step, backend="aot_eager")
+    for _ in range(3):
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        step()
+    return weight
+
+
+def add_to_a_static_cache():
+    cache = torch.zeros(8)
+    torch._dynamo.mark_static_address(cache, guard=True)
+    step = torch.compile(lambda x: cache.add_(x) * 2, backend="aot_eager")
+    for _ in range(3):
+        step(torch.ones(8))
+    return cache
+
+
+@pytest.mark.parametrize("work", [optimise_a_plain_tensor, add_to_a_static_cache])
+def test_a_graph_that_writes_to_a_tensor_of_its_own_is_run_only_once(work):
+    stock = work()
+    torch._dynamo.reset()
+    with devicesafe.guard(audit="always") as report:
+        assert torch.equal(work(), stock)
+    assert not events(*WARNINGS)
+    assert any("not among its inputs" in line for line in report.unchecked)
+
+
+class NoisyGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient + 0.1 * torch.randn_like(gradient)
+
+
+def test_a_graph_that_draws_in_backward_alone_keeps_the_random_stream_beside_another_thread():
+    def work():
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        weight = torch.ones(3, requires_grad=True)
+        torch.compile(lambda x: NoisyGradient.apply(x).sin(), backend="aot_eager")(weight).sum().backward()
+        return torch.cat([weight.grad, torch.rand(1)])
+
+    stock, is_over = work(), threading.Event()
+    other = threading.Thread(target=is_over.wait)
+    other.start()
+    try:
+        with devicesafe.guard(audit="always"):
+            ours = work()
+    finally:
+        is_over.set()
+        other.join()
+    assert torch.equal(ours, stock)
+
+
+def average_through_data(average, weight):
+    average.data.lerp_(weight.data, 0.5)
+    return weight.sin()
+
+
+def average_slowly(average, weight):
+    with torch.no_grad():
+        average.lerp_(weight, 0.001)
+    return weight.sin()
+
+
+@pytest.mark.parametrize("step", [average_through_data, average_slowly])
+@pytest.mark.parametrize("loses_writes", [True, False])
+def test_a_lost_update_of_a_moving_average_is_found(step, loses_writes):
+    def average_after(function):
+        torch.manual_seed(0)
+        average, weight = (nn.Parameter(torch.randn(64)) for _ in range(2))
+        function(average, weight)
+        return average.detach()
+
+    def backend(graph, inputs):
+        return lambda *args: graph(*(each.clone() if loses_writes else each for each in args))
+
+    assert torch.equal(average_after(torch.compile(step, backend=backend)), average_after(step)) is not loses_writes
+    torch._dynamo.reset()
+    with devicesafe.guard(audit="always"):
+        ours = average_after(torch.compile(step, backend=backend))
+    assert torch.equal(ours, average_after(step))
+    assert [event.code for event in events(*WARNINGS)] == (["graph-runs-eagerly"] if loses_writes else [])
+
+
+def scaling_gradients(scale, fired):
+    def scaled(gradient, output):
+        return aten.tanh_backward.default(gradient, output) * scale
+
+    return miscompiling(backward=(aten.tanh_backward.default, scaled), fired=fired)
+
+
+def returning_views(backend):
+    def compile_graph(graph, inputs):
+        compiled = backend(graph, inputs)
+        return lambda *args: [output.view_as(output) for output in compiled(*args)]
+
+    return compile_graph
+
+
+def test_a_nan_gradient_behind_dropout_never_reaches_the_weights():
+    backend = scaling_gradients(torch.nan, fired := [])
+    assert fit(lambda: Block(0.3), backend=backend).isnan().any() and fired
+    assert fit(lambda: Block(0.3), DeviceSafe(), backend=backend).isfinite().all()
+    assert [event.code for event in events(*WARNINGS)] == ["graph-runs-eagerly"]
+
+
+def test_a_nan_gradient_behind_a_view_is_found_before_the_optimizer_steps():
+    backend, net = returning_views(scaling_gradients(torch.nan, fired := [])), Block()
+    assert fit(Block, backend=backend).isnan().any() and fired
+    with pytest.raises(devicesafe.DeviceSafeError, match="the gradient of"):
+        fit(lambda: net, DeviceSafe(on_fault="raise"), backend=backend)
+    assert all(weight.isfinite().all() for weight in net.parameters())
+    devicesafe.events(clear=True)
+    fit(Block, DeviceSafe(), backend=backend)
+    assert "NOT repaired" in events("fault")[0].message and events("repair")
+
+
+def test_a_healthy_graph_behind_a_view_is_checked_in_full_and_bit_identical():
+    options = {"backend": returning_views(miscompiling())}
+    assert torch.equal(fit(lambda: Block(0.3), DeviceSafe(), **options), fit(lambda: Block(0.3), **options))
+    assert not events(*WARNINGS, "unchecked")
+
+
+def test_nan_in_eager_too_is_no_all_clear():
+    with devicesafe.audit() as report:
+        torch.compile(lambda x: x.tanh(), backend="aot_eager")(torch.full((8,), torch.nan))
+    assert "all NaN in eager too" in str(report) and "Checked 1 compiled graph" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("scale", "dropout", "codes"), [(1, 0.3, []), (2, 0.0, ["graph-runs-eagerly"]), (2, 0.3, ["graph-wrong"])]
+)
+def test_a_graph_under_a_reentrant_checkpoint(scale, dropout, codes):
+    def gradients(backend, block):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(dropout), nn.Tanh())
+        run = net if backend is None else torch.compile(net, backend=backend)
+        with block:
+            for _ in range(5):
+                checkpoint(run, torch.randn(16, 4, requires_grad=True), use_reentrant=True).square().sum().backward()
+        return torch.cat([net[0].weight.grad.flatten(), torch.rand(3)])
+
+    backend = scaling_gradients(scale, fired := [])
+    right, stock = gradients(None, contextlib.nullcontext()), gradients(backend, contextlib.nullcontext())
+    assert torch.allclose(stock, right, atol=1e-4) == (scale == 1) and fired
+    assert torch.equal(gradients(backend, devicesafe.guard(audit="always")), stock if dropout else right)
+    assert [event.code for event in events(*WARNINGS, "unchecked")] == codes
+
+
+def test_a_graph_is_named_by_the_module_behind_a_wrapper():
+    def forward(*args):  # as Accelerate's
+        return Block.forward(*args)
+
+    x, backend = torch.randn(16, 4), miscompiling(**WRONG_FORWARD, fired=[])
+    with devicesafe.audit() as report:
+        torch.compile(forward, backend=backend)(Block(), x)
+        torch.compile(nn.Sequential(nn.Tanh()).forward, backend=backend)(x)
+    assert [finding.subject for finding in report.faults] == ["Block", "Sequential"]
+
+
+def test_a_negated_gradient_is_found_behind_dropout_in_16_bits():
+    def with_other_masks(graph, inputs):
+        compiled = scaling_gradients(-1, fired)(graph, inputs)
+        return lambda *args: (torch.rand(1), compiled(*args))[1]
+
+    fired, options = [], {"precision": "bf16-mixed"}
+    wrong = fit(lambda: Block(0.4), backend=with_other_masks, **options)
+    assert not torch.allclose(wrong[:256], fit(lambda: Block(0.4), **options)[:256], atol=1e-2) and fired
+    fit(lambda: Block(0.4), DeviceSafe(), backend=with_other_masks, **options)
+    assert [event.code for event in events(*WARNINGS)] == ["graph-runs-eagerly"]

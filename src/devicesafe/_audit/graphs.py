@@ -46,6 +46,7 @@ class WrongGraph:
     device: torch.device
     verdict: Verdict
     is_in_backward: bool
+    has_spoilt_the_step: bool = False  # the user's backward pass has run it, and its gradients cannot be replaced
 
     def explain(self) -> str:
         where = f" ({self.graph.location})" if self.graph.location else ""
@@ -108,12 +109,12 @@ class GraphAudit:
             self._records[graph] = GraphRecord(graph.name)
             self.records.append(self._records[graph])
         record = self._records[graph]
-        if autograd.current_node() is not None or not self._is_due(graph, record, args):  # a checkpoint's second run
+        if graph.is_being_recomputed() or not self._is_due(graph, record, args):
             return run_call(*args)
         if (why := graph.why_not_runnable or _why_not_now(graph, args)) is not None:
             record.why_unchecked, record.next_sample = why, record.next_sample * 4
             return run_call(*args)
-        call = GraphCall(args)
+        call = GraphCall(args, graph.devices(args))
         call.may_draw = self._may_draw(graph, call)
         check, runs_eagerly = self._check(
             graph, record, call, graph.has_run_backward or not self._compiles_backward(graph, call)
@@ -126,7 +127,7 @@ class GraphAudit:
         call.tensors |= {position: _copy_of(call.tensors[position]) for position in check.written}
         versions = [modules.version_of(tensor) for tensor in call.tensors.values()]
         outputs = run_call(*args)
-        self._after_first_backward(graph, record, _FirstCall(call, args, outputs, versions, check.draws))
+        self._after_first_backward(graph, record, _FirstCall(call, args, outputs, versions))
         return outputs
 
     def gaps(self) -> list[tuple[str, str]]:
@@ -184,10 +185,11 @@ class GraphAudit:
         return bool(nodes)
 
     def _check(
-        self, graph: CapturedGraph, record: GraphRecord, call: GraphCall, backward: bool
+        self, graph: CapturedGraph, record: GraphRecord, call: GraphCall, backward: bool, is_too_late: bool = False
     ) -> tuple[GraphCheck | None, bool]:
         """Check a call, and act on the verdict. Return the check unless it broke, and whether to run eagerly."""
-        started, check, record.owes_backward = time.perf_counter(), None, False
+        started, check = time.perf_counter(), None
+        was_owed, record.owes_backward = record.owes_backward, False
         try:
             with _no_modes():
                 check, verdict = self._judge(graph, call, backward)
@@ -201,11 +203,16 @@ class GraphAudit:
         if verdict.status != "unchecked" or not record.is_checked:
             record.is_checked = verdict.status != "unchecked"
             record.why_unchecked = verdict.gaps[0].why if verdict.gaps else None
+        elif was_owed:
+            record.why_unchecked = f"its gradients were not compared, since {verdict.gaps[0].why}"
         if check is None or verdict.status != "fault":
             return check, False
-        wrong = WrongGraph(graph, call.device, verdict, check.is_in_backward)
+        wrong = WrongGraph(graph, call.device, verdict, check.is_in_backward, is_too_late)
         graph.fault = wrong.explain()
-        graph.can_run_eagerly = not (check.written and graph.has_checkpoint())
+        if check.written and graph.has_checkpoint():  # only a compiler can run a checkpoint that writes to its inputs
+            graph.can_run_eagerly = False
+        if check.draws and not graph.has_run_outside_backward:  # eager would not draw the masks of the forward pass
+            graph.can_run_eagerly = False
         return check, self._on_wrong_graph(wrong)
 
     def _judge(self, graph: CapturedGraph, call: GraphCall, backward: bool) -> tuple[GraphCheck, Verdict]:
@@ -250,12 +257,20 @@ class GraphAudit:
             if graph.has_run_backward:
                 return None
             graph.has_run_backward = record.owes_backward = True
-            if first.slots is None or torch.is_grad_enabled() or not first.is_unchanged:
+            if torch.is_grad_enabled() or not first.is_unchanged:
                 return None  # its next call is checked in full
-            if not self._check(graph, record, first.call, backward=True)[1] or first.draws:
+            if first.slots is None:  # this node is a view or a wrapper's, and the compiled one may be yet to run
+                autograd.after_this_backward(after_backward)
                 return None
-            with _no_modes():
+            if not self._check(graph, record, first.call, backward=True)[1]:
+                return None
+            # With dropout these are the gradients of another draw, which is still better than ones known to be wrong.
+            with _no_modes(), first.call.same_draws():
                 return first.eager_gradients(graph, gradients, given)
+
+        def after_backward() -> None:
+            if record.owes_backward and first.is_unchanged:
+                self._check(graph, record, first.call, backward=True, is_too_late=True)
 
         handles = [node.register_hook(on_backward) for node in first.nodes]
         first.nodes = []  # a node holds its hook, so holding it from there would keep the whole graph alive
@@ -264,10 +279,8 @@ class GraphAudit:
 class _FirstCall:
     """A call whose backward pass is still to come."""
 
-    def __init__(
-        self, call: GraphCall, args: Args, outputs: Sequence[object], versions: list[int], draws: bool
-    ) -> None:
-        self.call, self._versions, self.draws = call, versions, draws
+    def __init__(self, call: GraphCall, args: Args, outputs: Sequence[object], versions: list[int]) -> None:
+        self.call, self._versions = call, versions
         roots = {i: each for i, each in enumerate(outputs) if isinstance(each, Tensor) and each.grad_fn is not None}
         self.nodes: list[Node] = list(dict.fromkeys(each.grad_fn for each in roots.values() if each.grad_fn))
         self._outputs = {output.output_nr: position for position, output in roots.items()}
@@ -326,7 +339,7 @@ def _why_not_now(graph: CapturedGraph, args: Args) -> str | None:
         return "some of its inputs are sparse, sharded, of a subclass or no tensors"
     if graphs.is_transformed() or modes.is_tracing() or not all(map(modes.has_data, tensors)):
         return "it runs inside a transform or a tracer"
-    kinds = {tensor.device.type for tensor in tensors}
+    kinds = {device.type for device in graph.devices(args)}
     if not kinds <= devices.WITH_STORAGE:
         return f"it runs on {', '.join(sorted(kinds - devices.WITH_STORAGE))}, where each run would be compiled anew"
     if "cuda" in kinds and torch.cuda.is_current_stream_capturing():

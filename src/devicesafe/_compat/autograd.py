@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,3 +37,8 @@ def sequence_number(node: Node) -> int:
 def current_node() -> Node | None:
     """Return the node whose backward this thread is running."""
     return _C._current_autograd_node()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Call back when the backward pass that is running has ended, before it returns to its caller."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ _COMPILE_WRAPPERS = ("_fn", "compile_wrapper")  # what torch.compile returns, be
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
+@functools.cache
 def _dynamo() -> Any:
     return importlib.import_module("torch._dynamo")
 

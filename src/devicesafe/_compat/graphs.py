@@ -6,6 +6,8 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import inspect
+import operator
 import re
 import sys
 import threading
@@ -18,6 +20,7 @@ from torch.autograd.graph import Node
 from torch.fx import GraphModule
 
 from devicesafe import _patches
+from devicesafe._compat import autograd
 
 Args = tuple[object, ...]
 Function = Callable[..., Sequence[object]]
@@ -44,16 +47,31 @@ class CapturedGraph:
     why_not_runnable: str | None  # a second time
     fault: str | None = None  # in whole sentences, once a check has found it wrong
     has_run_backward: bool = False
+    has_run_outside_backward: bool = False  # one that a reentrant checkpoint computes again never does
     may_draw: bool | None = None  # random numbers; None until a run has been watched for that
-    can_run_eagerly: bool = True  # not if it has a checkpoint that writes to its inputs, which only a compiler can run
+    can_run_eagerly: bool = True
+
+    def is_being_recomputed(self) -> bool:
+        """Return whether a call now may be a checkpoint's second, which must save the tensors that the first did."""
+        return self.has_run_outside_backward and autograd.current_node() is not None
 
     def has_checkpoint(self) -> bool:
-        parts = (part for part in self.eager.modules() if isinstance(part, GraphModule))
-        return any("tag_activation_checkpoint" in str(node.target) for part in parts for node in part.graph.nodes)
+        return any("tag_activation_checkpoint" in str(node.target) for node in self._all_nodes())
+
+    def _all_nodes(self) -> Iterator[torch.fx.Node]:
+        """Yield the nodes of the graph and of its subgraphs."""
+        for part in self.eager.modules():
+            if isinstance(part, GraphModule):
+                yield from part.graph.nodes
 
     def input_names(self) -> list[str]:
         nodes = [node for node in self.eager.graph.nodes if node.op == "placeholder"]
         return [_readable(str(node.target)) for node in nodes]
+
+    def devices(self, args: Args) -> list[torch.device]:
+        """List the devices of a call's inputs, and those on which the graph makes tensors of its own."""
+        values = (node.meta.get("example_value") for node in self._all_nodes())
+        return list(dict.fromkeys(value.device for value in (*args, *values) if isinstance(value, Tensor)))
 
     def bytes_of_values(self) -> int:
         """Return the size of all the tensors that an eager run makes, as they were when it was traced."""
@@ -112,6 +130,8 @@ def _with_listeners(graph: CapturedGraph) -> Function:
         return listeners[-1](graph, args, lambda *each: run_through(listeners[:-1], each))
 
     def run(*args: object) -> Sequence[object]:
+        if autograd.current_node() is None:
+            graph.has_run_outside_backward = True
         if not _listeners:
             return graph.compiled(*args)
         _calls.depth += 1
@@ -130,9 +150,19 @@ def _capture(output: Any, module: GraphModule) -> CapturedGraph:
     location = f"{code.co_filename}:{code.co_firstlineno}"
     if isinstance(owner, torch.nn.Module):
         name = type(owner).__name__ if name == "forward" else f"{type(owner).__name__}.{name}"
-    elif isinstance(wrapped := output.root_tx.f_locals.get("fn"), torch.nn.Module):  # one of torch's own layers
+    elif (wrapped := _wrapped_module(name, output.root_tx.f_locals)) is not None:
         name, location = type(wrapped).__name__, ""
     return CapturedGraph(name, location, eager, eager, _why_not_runnable(module, output.compiler_fn))
+
+
+def _wrapped_module(function_name: str, variables: dict[str, Any]) -> torch.nn.Module | None:
+    """Find the module behind a wrapper: Dynamo's around one of torch's own layers, or Accelerate's around `forward`."""
+    candidates = [variables.get("fn")]
+    if inspect.ismethod(variables.get("fn")):
+        candidates.append(variables["fn"].__self__)
+    if function_name == "forward" and type(variables.get("args")) is tuple:
+        candidates += variables["args"][:1]
+    return next((each for each in candidates if isinstance(each, torch.nn.Module)), None)
 
 
 def _copy_of(module: GraphModule) -> GraphModule:
@@ -147,16 +177,26 @@ def _copy_of(module: GraphModule) -> GraphModule:
 def _why_not_runnable(module: GraphModule, backend: object) -> str | None:
     if _uses_cuda_graphs(backend):
         return "it is replayed as a CUDA graph, which a second call would disturb"
-    if next(module.parameters(), None) is not None or any(node.op == "call_module" for node in module.graph.nodes):
-        return "it holds the model's own weights, as it does before torch 2.5, so it cannot be run on copies"
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+            if _reaches_outside(part, node):
+                return (
+                    "it holds tensors that are not among its inputs, as a compiled optimizer does and any model "
+                    "before torch 2.5, so it cannot be run on copies"
+                )
             if node.op == "call_function" and _is_part_of_a_transform(node.target):
                 return "it holds a transform of torch.func, whose state a failed second run would leave behind"
             if node.op in ("call_function", "call_method") and not _is_pure(node.target):
                 name = getattr(node.target, "__name__", node.target)
                 return f"it calls {name}, a collective, hook or custom op, which may not be run twice"
     return None
+
+
+def _reaches_outside(module: torch.nn.Module, node: torch.fx.Node) -> bool:
+    """Return whether the node uses a layer or a tensor of the user's, to which a second run might write."""
+    if node.op not in ("get_attr", "call_module"):
+        return False
+    return not isinstance(operator.attrgetter(str(node.target))(module), GraphModule)
 
 
 def _is_part_of_a_transform(target: object) -> bool:
@@ -194,7 +234,7 @@ def _readable(placeholder: str) -> str:
     name = placeholder.removeprefix("L_").removeprefix("l_").removesuffix("_")
     for kind in ("_modules_", "_parameters_", "_buffers_"):
         name = name.replace(kind, ".")
-    return name.removeprefix("self.").removeprefix("fn.")
+    return name.removeprefix("self.").removeprefix("fn.").removeprefix("args_0.")
 
 
 # ---- running one again ---------------------------------------------------------------------------------------------

@@ -73,6 +73,7 @@ def _needed(feature: Feature) -> list[str]:
                 "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
                 "torch._C:_are_functorch_transforms_active",
                 "torch.autograd.graph:get_gradient_edge",
+                "torch.autograd:Variable._execution_engine.queue_callback",
                 *_names("torch", "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache"),
             ]
         case Feature.MUON:

@@ -23,8 +23,8 @@ from devicesafe._repair.suspects import Notice
 
 SUBJECT = "compiled code"
 COMPILED_EARLIER = (
-    "Compiled code was not checked, because it was compiled before devicesafe was switched on. Make its first call "
-    "inside the run, or use devicesafe.compare(model, args, compile=True)."
+    "Compiled code was not checked, because it was compiled before devicesafe was switched on, or Dynamo made no "
+    "graph of it. Make its first call inside the run, or use devicesafe.compare(model, args, compile=True)."
 )
 _NOT_AUDITED = (
     "Compiled code runs as it is: its kernels are not checked, and a known fault is repaired only in an op that it "
@@ -65,7 +65,7 @@ class CompiledCode:
             return graph.eager(*args)
         return run(*args) if self.audit is None else self.audit(graph, args, run)
 
-    def act_on(self, graph: CapturedGraph, device: torch.device) -> bool:
+    def act_on(self, graph: CapturedGraph, device: torch.device, has_spoilt_the_step: bool = False) -> bool:
         """Tell the user of a wrong graph, and return whether it is to run eagerly. Raise if `on_fault` says so."""
         advice = "To see which layer it is, use devicesafe.compare(model, args, compile=True)."
         notice = Notice(self._context, graph.name, device, None, graph.fault or "", advice)
@@ -76,7 +76,10 @@ class CompiledCode:
             notice.say_wrong(Code.GRAPH_WRONG, "It is left as it is; on_fault='repair' would run it eagerly.")
             return False
         notice.say(Code.GRAPH_RUNS_EAGERLY, "Repaired: from now on it runs eagerly. That costs its speed-up.")
-        if autograd.current_node() is None:  # else a checkpoint may yet run it again, and must save the same tensors
+        if has_spoilt_the_step:
+            outcome = "The gradients of the step in which it was found are NOT repaired."
+            notice.with_advice("Start again with that part uncompiled.").say(Code.GRAPH_WRONG, outcome)
+        if not graph.is_being_recomputed():
             self._eager.add(graph)
         return True
 

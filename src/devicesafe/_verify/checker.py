@@ -49,7 +49,15 @@ def why_not_checkable(call: Call) -> Verdict | None:
         return unchecked(Code.OP_UNSUPPORTED, "it does not wait for its copy to finish")
     if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return unchecked(Code.OP_UNSUPPORTED, "it is being captured in a CUDA graph")
+    if call.device.type != "cpu" and call.tensors and call.tensors[0].numel() == 0 and _is_inner_op(call):
+        return unchecked(Code.OP_NO_REFERENCE, "its input is empty, and the CPU's kernel may divide by that size")
     return None
+
+
+def _is_inner_op(call: Call) -> bool:
+    """Return whether only torch's own code calls the op. On the CPU, that code may keep empty tensors away from it."""
+    spec = spec_of(call.op)
+    return call.name.endswith("_backward") or spec.reference is not None or spec.identities is not None
 
 
 def reduced_precision(call: Call, device_type: str) -> arithmetic.Reduced | None:
@@ -242,7 +250,11 @@ def _agrees(actual: object, expected: object) -> bool:
 
 
 def _hidden(undo: Callable[[], bool]) -> Callable[[], bool]:
-    return suspended(hide_ops=True)(undo)
+    def undo_unseen() -> bool:
+        with suspended(hide_ops=True):
+            return undo()
+
+    return undo_unseen
 
 
 def _broken(error: Exception) -> Verdict:

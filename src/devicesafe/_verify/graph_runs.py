@@ -40,13 +40,13 @@ class _NotingDraws(OpMode):
 
 
 class GraphCall:
-    """One call's inputs, with the grad mode and autocast that it was made under."""
+    """One call's inputs, with the grad mode and autocast that it was made under. `devices` are all that it uses."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, devices: Sequence[torch.device]) -> None:
         self.args = args
         self.may_draw = True  # until `draws` has shown that the graph does not
         self.tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
-        self.devices = list(dict.fromkeys(tensor.device for tensor in self.tensors.values())) or [torch.device("cpu")]
+        self.devices = list(devices) or [torch.device("cpu")]
         self.device = next((device for device in self.devices if device.type != "cpu"), self.devices[0])
         self.needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in self.tensors.values())
         self._is_grad_enabled = torch.is_grad_enabled()
@@ -70,12 +70,12 @@ class GraphCall:
             yield
 
     def draws(self, function: Function) -> bool:
-        """Run the function, and return whether it may have drawn random numbers."""
+        """Run the function forward and backward, and return whether it may have drawn random numbers."""
         noting = _NotingDraws()
         restorers = [random_streams_now(device) for device in self.devices]
         try:
             with noting.active():
-                self.run(function, backward=False)
+                self.run(function, backward=True)
         finally:
             for restore in restorers if noting.may_have_drawn else ():
                 restore()
@@ -140,8 +140,8 @@ def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def _differs(copy: Tensor, original: Tensor) -> bool:
-    """Return whether it was written to. Batch norms and inference mode leave no trace of that in its version."""
-    if original.requires_grad or torch.equal(copy, original):
+    """Return whether it was written to. Batch norms, `.data` and inference mode leave its version as it was."""
+    if torch.equal(copy, original):
         return False
     return bool(((copy != original) & (original == original)).any())
 

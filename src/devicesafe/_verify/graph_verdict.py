@@ -28,14 +28,16 @@ from devicesafe._verify.graph_runs import GraphCall, GraphResult, probe_like
 from devicesafe._verify.verdict import Gap, Verdict, unchecked
 
 MARGIN = 3.0  # times the effect of rounding
+MARGIN_OF_DRAWS = 1.5  # times their spread, for a tensor that is further from eager's than zeros would be
 MAX_RUNS = 8  # of eager, to measure that effect
 LEAST_FAULT, LEAST_FAULT_IN_16_BITS = 0.01, 0.1  # as shares of the tensor
+LEAST_FAULT_OF_A_NORM = 0.3  # in a graph that draws; a lower share would cost healthy graphs more runs
 _FLOAT32_PUSH = 128  # roundings; a long float32 sum may be that far off
+_LOST_STEP = 64  # roundings of the tensor that is updated
 _MASK = 3e4
 _DRAWS = Gap(
     Code.GRAPH_NOT_CHECKED,
-    "the compiler draws other random numbers than eager does, as for dropout, so only errors well beyond the spread "
-    "of the draws, and gradients that do not fit the forward pass, would show",
+    "the compiler draws other random numbers than eager does, as for dropout, so only gross errors would show",
 )
 
 
@@ -68,8 +70,16 @@ class _RoundingMode(OpMode):
 @dataclasses.dataclass(frozen=True)
 class _Row:
     name: str
-    off: float  # the norm of the difference
+    off: float  # the norm of the difference; or, if `compares_norms`, the difference of the norms
     size: float
+    compares_norms: bool = False
+    allowed: float = 0.0  # by what rounding and other draws have done to the eager run so far
+
+    def measure(self, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+        tensor = actual.get(self.name)
+        if not self.compares_norms:
+            return _distance(tensor, expected[self.name])
+        return self.size if tensor is None else abs(_size(tensor) - self.size)
 
 
 class GraphCheck:
@@ -101,10 +111,15 @@ class GraphCheck:
         self._is_coarse = self._rounds_coarsely(expected)
         with call.same_draws():
             compiled = self._run(self._graph.compiled)
-        rows = self._far_off(self._named(compiled), expected)
+        actual = self._named(compiled)
+        rows = self._far_off(actual, expected)
         if not rows:
+            if (lost := self._lost_write(eager, compiled)) is not None:
+                return lost
+            if (name := _first_without_values(expected)) is not None:
+                return unchecked(Code.GRAPH_NOT_CHECKED, f"{name} is all NaN in eager too, which proves nothing")
             return Verdict("ok", is_all_zeros=not any(tensor.any() for tensor in expected.values()))
-        if (fault := self._beyond_rounding(rows, expected)) is not None:
+        if (fault := self._beyond_rounding(rows + self._other_norms(rows, actual, expected), expected)) is not None:
             return fault
         if (row := next((row for row in rows if self._is_beyond_judging(row, expected[row.name])), None)) is not None:
             why = f"{row.name} differs from eager's, by an overflow, a tie or noise around zero, or else by a fault"
@@ -114,6 +129,20 @@ class GraphCheck:
         why = f"{rows[0].name} differs from eager's, but it is so sensitive to rounding that this proves nothing"
         is_minor = len(rows) * 4 <= len(expected)  # such as the gradient of a bias in front of a norm, which is noise
         return Verdict("ok") if is_minor else unchecked(Code.GRAPH_NOT_CHECKED, why)
+
+    def _lost_write(self, eager: GraphResult, compiled: GraphResult) -> Verdict | None:
+        """Detect an update that was left out. That of a moving average is too small a share of the tensor to show."""
+        for position, right in eager.written.items():
+            old = self._call.tensors[position].detach()
+            if self.draws or not old.is_floating_point() or old.shape != right.shape:
+                continue
+            # Beyond the coarsest rounding in the graph, since a step of nothing but noise may be zero when compiled.
+            eps = tolerance.epsilon(torch.bfloat16 if self._is_coarse else torch.float32)
+            has_moved = ((right - old).abs() > _LOST_STEP * eps * old.abs()) & (old != 0)
+            if torch.equal(compiled.written.get(position, old), old) and has_moved.sum() * 2 > max(old.numel(), 8):
+                note = f"it leaves {self._graph.input_names()[position]} unchanged, which eager updates"
+                return Verdict("fault", math.inf, 0.0, note, math.inf)
+        return None
 
     def _is_beyond_judging(self, row: _Row, expected: Tensor) -> bool:
         """Return whether `_beyond_rounding` has passed over a difference that other draws do not explain either."""
@@ -129,7 +158,9 @@ class GraphCheck:
     def _named(self, result: GraphResult) -> dict[str, Tensor]:
         names = self._graph.input_names()
         named = {f"output {position}": tensor.detach() for position, tensor in result.outputs.items()}
-        named |= {f"the new value of {names[i]}": result.written.get(i, self._call.tensors[i]) for i in self.written}
+        named |= {
+            f"the new value of {names[i]}": result.written.get(i, self._call.tensors[i]).detach() for i in self.written
+        }
         return named | {f"the gradient of {names[i]}": tensor for i, tensor in result.gradients.items()}
 
     def _rounds_coarsely(self, expected: dict[str, Tensor]) -> bool:
@@ -151,6 +182,12 @@ class GraphCheck:
         far = [row for row in rows if row.off > least * row.size + 1e-30]
         return [row for row in far if not (row.name.startswith("the gradient") and row.off <= noise)]
 
+    def _other_norms(self, rows: list[_Row], actual: dict[str, Tensor], expected: dict[str, Tensor]) -> list[_Row]:
+        """List the tensors whose norm is far from eager's. Other draws move a norm much less than they move values."""
+        norms = [dataclasses.replace(row, compares_norms=True) for row in rows if self.draws and math.isfinite(row.off)]
+        norms = [dataclasses.replace(row, off=row.measure(actual, expected)) for row in norms]
+        return [row for row in norms if row.off > LEAST_FAULT_OF_A_NORM * row.size]
+
     def _beyond_rounding(self, rows: list[_Row], expected: dict[str, Tensor]) -> Verdict | None:
         """Return a fault if some difference is beyond what rounding, and other draws, do to the eager run."""
         rows = [row for row in rows if row.size > 0 and expected[row.name].is_floating_point()]
@@ -162,7 +199,6 @@ class GraphCheck:
         push = tolerance.TF32_EPS if self._uses_tf32 else _FLOAT32_PUSH * tolerance.epsilon(torch.float32)
         if arithmetic.matmul_mode(self._call.device.type) == "bf16":
             push = tolerance.epsilon(torch.bfloat16)
-        effects = dict.fromkeys((row.name for row in rows), 0.0)
         with self._call.same_draws():  # each run goes on in the streams, so that it draws anew
             for seed in range(MAX_RUNS):
                 if not rows:
@@ -172,20 +208,26 @@ class GraphCheck:
                 # A rare draw, such as a dropped layer, may come to the compiled run alone. So each of them must be off.
                 again = self._named(self._run(self._graph.compiled)) if self.draws else None
                 for index, row in enumerate(rows):
-                    effects[row.name] = max(effects[row.name], _distance(pushed.get(row.name), expected[row.name]))
-                    if again is not None:
-                        off = min(row.off, _distance(again.get(row.name), expected[row.name]))
-                        rows[index] = dataclasses.replace(row, off=off)
-                rows = [row for row in rows if row.off > MARGIN * effects[row.name]]
-        return self._fault(rows[0], MARGIN * effects[rows[0].name]) if rows else None
+                    allowed = max(row.allowed, self._allowance(row, row.measure(pushed, expected)))
+                    off = row.off if again is None else min(row.off, row.measure(again, expected))
+                    rows[index] = dataclasses.replace(row, off=off, allowed=allowed)
+                rows = [row for row in rows if row.off > row.allowed]
+        return self._fault(rows[0]) if rows else None
 
-    def _fault(self, row: _Row, allowed: float) -> Verdict:
+    def _allowance(self, row: _Row, spread: float) -> float:
+        """Return how far off the compiled tensor may be, if another eager run is `spread` off."""
+        if self.draws and not row.compares_norms:
+            return min(MARGIN * spread, max(MARGIN_OF_DRAWS * spread, row.size))
+        return MARGIN * spread
+
+    def _fault(self, row: _Row) -> Verdict:
         self.is_in_backward = row.name.startswith("the gradient")
-        share, explained = row.off / row.size, allowed / row.size
+        share, explained = row.off / row.size, row.allowed / row.size
         note = f"{row.name} has NaN, infinity or another shape where eager's has not"
         if math.isfinite(share):
             cause = "rounding and other random draws explain" if self.draws else "rounding explains"
-            note = f"{row.name} is {percent(share)} off eager's, where {cause} {percent(explained)}"
+            what = f"the norm of {row.name}" if row.compares_norms else row.name
+            note = f"{what} is {percent(share)} off eager's, where {cause} at most {percent(explained)}"
         return Verdict("fault", share, explained, note, share)
 
     def _by_slope(self, compiled: GraphResult) -> Verdict | None:
@@ -214,6 +256,10 @@ class GraphCheck:
             return rise / (2 * step * slope) if slope > 0 else math.nan
 
         return ratio
+
+
+def _first_without_values(tensors: Mapping[str, Tensor]) -> str | None:
+    return next((name for name, tensor in tensors.items() if tensor.numel() and tensor.isnan().all()), None)
 
 
 def _as_numbers(tensor: Tensor) -> Tensor:

@@ -142,7 +142,7 @@ class _Member:
             return only_sampled("each tile would be a graph to compile")
         gap = None
         for index, cut in enumerate(self._cuts):
-            if not cut.axes:  # its sample is all of it
+            if not cut.axes or not any(tensor.numel() for tensor in self._call.tensors):  # its sample is all of it
                 continue
             scan = Scan(self._before, self._call, self._returned, cut, self._kernel)
             if not on_cpu:

@@ -47,5 +47,5 @@ def why_not_the_slope(compiled: Ratio, eager: Callable[[], Ratio]) -> str | None
         return None
     return (
         f"its gradient is {percent(abs(ratios[-1] - 1))} off the slope of its own forward pass, where eager's is "
-        f"within {percent(_RIGHT)}, as if backward drew other random numbers than forward"
+        f"within {percent(_RIGHT)}, perhaps because backward drew other random numbers than forward"
     )
