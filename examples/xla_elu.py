@@ -1,5 +1,7 @@
 """A real fault on a real back end, found and cured with no rule for it: the gradient of ELU in torch_xla 2.7.
 
+The catalogue lists that fault, so the callback is told to ignore its rule, and has to find it by an audit.
+
 It trains one network on scikit-learn's digits three times: on the CPU, on xla, and on xla with the callback. It needs
 torch 2.7, torch-xla 2.7, Lightning and scikit-learn, but no TPU: set PJRT_DEVICE=CPU.
 """
@@ -60,10 +62,10 @@ def main() -> None:
     xla = torch_xla.device()  # it must start before the first backward pass
     right = train(torch.device("cpu"), [])
     stock = train(xla, [])
-    ours = train(xla, [DeviceSafe()])
+    ours = train(xla, [DeviceSafe(ignore="xla-elu-backward")])
     print("The largest difference from the CPU's weights:")
     print(f"  xla                    {(stock - right).abs().max():.1e}")
-    print(f"  xla with DeviceSafe()  {(ours - right).abs().max():.1e}")
+    print(f"  xla with devicesafe    {(ours - right).abs().max():.1e}")
 
 
 if __name__ == "__main__":

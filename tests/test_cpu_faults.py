@@ -53,6 +53,16 @@ def test_it_is_repaired_by_its_rule_and_found_without_one(rule, work):
     assert report.faults or (work is matrix_exp and "linalg_matrix_exp" in report.unchecked[0]), str(report)
 
 
+def test_a_strided_convolution_on_a_processor_with_amx():
+    needs_fault("cpu-bf16-conv-onednn")
+    x, weight = torch.randn(2, 16, 8, 8, 4).bfloat16(), torch.randn(16, 16, 3, 3, 3).bfloat16()
+    right = F.conv3d(x.double(), weight.double(), stride=2)
+    # The wrong kernel reads memory that is not its own, so it runs only in the probe's process.
+    found = in_steps(lambda: F.conv3d(x, weight, stride=2), DeviceSafe())[0]
+    assert (found - right).norm() < 0.01 * right.norm()
+    assert [(event.code, event.rule) for event in events(*WARNINGS)] == [("op-repaired", "cpu-bf16-conv-onednn")]
+
+
 def test_nan_in_a_new_momentum_buffer_does_not_hide_a_wrong_step():
     needs_fault("cpu-fused-sgd-half")
     weight = torch.linspace(1, 2, 70, dtype=torch.bfloat16)

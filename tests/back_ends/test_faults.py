@@ -1,4 +1,4 @@
-"""Faults that no rule lists: real ones on xla, and a planted one on the PrivateUse1 back end."""
+"""A fault that is found with no rule: a real one on xla, and a planted one on the PrivateUse1 back end."""
 
 import importlib
 import re
@@ -29,14 +29,14 @@ def wrong_elu(device, monkeypatch):
 
 @pytest.mark.usefixtures("wrong_elu")
 def test_guard_finds_and_repairs_it(device):
-    with devicesafe.guard(audit="always"):
+    with devicesafe.guard(audit="always", ignore="xla-elu-backward"):
         torch.testing.assert_close(elu_gradient(device), elu_gradient("cpu"))
     assert [(event.code, event.op) for event in events(*WARNINGS)] == [("op-repaired", "aten::elu_backward")]
 
 
 @pytest.mark.usefixtures("wrong_elu")
 def test_its_reproducer_runs_in_a_fresh_process(device, tmp_path):
-    with devicesafe.audit() as report:
+    with devicesafe.audit(ignore="xla-elu-backward") as report:
         elu_gradient(device)
     script, _ = report.save_reproducers(tmp_path)
     assert "showed the fault" in script.read_text()
@@ -59,24 +59,3 @@ def test_the_example_ends_with_the_cpus_weights(device):
     assert stock > 0.05 and ours < 1e-5
     (line,) = [line for line in done.stderr.splitlines() if "devicesafe [" in line]
     assert "aten::elu_backward" in line
-
-
-def test_the_diagonal_of_xla_that_the_twin_suite_names(device):
-    x = torch.randn(5, 5, 5)
-    if torch.equal(x.to(device).diagonal(2).cpu(), x.diagonal(2)):
-        pytest.skip(f"it is right on {device.type}")
-    with devicesafe.guard(audit="always"):
-        assert torch.equal(torch.diagonal_copy(x.to(device), 2).cpu(), x.diagonal(2))
-    assert [(event.code, event.op) for event in events(*WARNINGS)] == [("op-repaired", "aten::diagonal_copy")]
-
-
-def test_the_average_pool_of_xla_that_the_twin_suite_names(device):
-    def pool(x):
-        return torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True, divisor_override=2).cpu()
-
-    x = torch.randn(1, 3, 9, 9)
-    if torch.allclose(pool(x.to(device)), pool(x)):
-        pytest.skip(f"it is right on {device.type}")
-    with devicesafe.guard():
-        assert torch.equal(pool(x.to(device)), pool(x))
-    assert [(event.code, event.rule) for event in events(*WARNINGS)] == [("op-repaired", "xla-avg-pool-divisor")]

@@ -108,6 +108,13 @@ def wrapped_metrics():
         yield
 
 
+@contextlib.contextmanager
+def no_onednn(fault=None):
+    """With AMX its kernel really is wrong, and reads memory that is not its own. Simulated mps runs it too."""
+    with torch.backends.mkldnn.flags(enabled=False), fault or contextlib.nullcontext():
+        yield
+
+
 NOTHING = contextlib.nullcontext
 # name: (the healthy setting, the faulty one, the device); the default is (nothing, as the entry says, mps)
 SPECIAL = {
@@ -138,6 +145,7 @@ SPECIAL = {
         ("cpu-fused-sgd-half", "cpu-embedding-bag-frequency", "cpu-matrix-exp-half", "cpu-long-norm"),
         (devicesafe.guard, NOTHING, CPU),
     ),
+    "cpu-bf16-conv-onednn": (no_onednn, lambda: no_onednn(as_the_entry_says("cpu-bf16-conv-onednn")), MPS),
     "cpu-encoder-fast-path-bias": (modules.no_transformer_fast_path, NOTHING, CPU),
     "inductor-recomputed-dropout": (lambda: compiled(1), NOTHING, CPU),
     "xla-diagonal": (NOTHING, lambda: testing.inject(aten.diagonal_copy, scaled(2)), MPS),

@@ -50,9 +50,13 @@ def is_chosen(case, args):
 
 
 def differences(case, stock, ours, counts):
+    has_run_further = False
     for number, (theirs, mine) in enumerate(zip(stock, ours, strict=True)):
         if isinstance(theirs, Exception):
             counts["samples that stock refuses"] += 1
+            has_run_further |= not isinstance(mine, Exception)
+        elif has_run_further and number == len(stock) - 1:  # and so has drawn more random numbers
+            counts["cases that run only with devicesafe"] += 1
         elif isinstance(mine, Exception):
             yield f"sample {number} raises {mine!r:.300}"
         elif theirs == mine:

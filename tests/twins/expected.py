@@ -7,11 +7,12 @@ OTHER_VALUES = {
     *("linalg.svdvals", "linalg.eigvalsh", "linalg.eigvals"),
     *("linalg.cond", "linalg.matrix_norm", "linalg.norm", "norm.nuc"),  # which call `svdvals`
 }
+# Its choice of pivots depends on memory that nobody has written, so its rounding follows whatever ran before it.
+OTHER_PIVOTS = {"linalg.lstsq"}
 # (op, precision): the CPU's own kernel, which simulated mps runs too. `test_twins.py` confirms each without devicesafe.
 REAL_FAULTS = {("aten::linalg_matrix_exp", "fp16"), ("aten::linalg_matrix_exp", "bf16")}
 # More of the CPU's, each only for some arguments. `test_cpu_faults.py` confirms them.
-LISTED_FAULTS = {("aten::_fused_sgd_", "fp16"), ("aten::_fused_sgd_", "bf16")}
-LISTED_RULES = {"cpu-embedding-bag-frequency", "cpu-encoder-fast-path-bias"}
+LISTED_RULES = {"cpu-bf16-conv-onednn", "cpu-embedding-bag-frequency", "cpu-encoder-fast-path-bias"}
 REAL_FAULTS_OF_XLA = {
     "aten::elu_backward",
     "aten::diagonal_copy",
@@ -22,6 +23,8 @@ REAL_FAULTS_OF_XLA = {
 
 
 def rounds_differently(case):
+    if case.name in OTHER_PIVOTS:
+        return True
     if case.name in OTHER_GRADIENT:
         return case.setting.is_training
     return case.name in OTHER_VALUES and case.setting.grad_mode != "inference"
@@ -33,4 +36,4 @@ def is_real_fault(case, event):
         return event.op in REAL_FAULTS_OF_XLA or (event.op, event.code) == ("aten::sum", "op-doubtful")
     if event.op == "aten::_embedding_bag_backward" and event.device.startswith("mps"):  # it runs the CPU's kernel
         return "embedding_bag" in case.name
-    return event.rule in LISTED_RULES or (event.op, case.setting.precision) in REAL_FAULTS | LISTED_FAULTS
+    return event.rule in LISTED_RULES or (event.op, case.setting.precision) in REAL_FAULTS

@@ -106,6 +106,8 @@ def run_optimizer(info, setting, callbacks):
     works = []
     for sample in some(info.optim_inputs_func(device="cpu"), setting):
         for implementation in ({}, *({name: True} for name in info.supported_impls if name in ("foreach", "fused"))):
+            if info.name == "SGD" and "fused" in implementation and setting.dtype.itemsize == 2:
+                continue  # the CPU's kernel leaves its new momentum buffers unwritten (rule cpu-fused-sgd-half)
             weights = [
                 torch.randn(shape).to(setting.dtype).to(setting.device).requires_grad_() for shape in ((5, 7), (3, 3))
             ]

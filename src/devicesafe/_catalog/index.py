@@ -112,9 +112,10 @@ class RuleIndex:
         if (rule, device) in self._statuses:
             return self._statuses[rule, device]
         by_version = rule.status(host.current(device))
-        if not probe or rule.probe is None:
+        if rule.probe is not None and not probe:
             return by_version
-        status = resolve_status(rule, by_version, probing.results([rule.probe], device)[rule.probe])
+        probed = None if rule.probe is None else probing.results([rule.probe], device)[rule.probe]
+        status = resolve_status(rule, by_version, probed)
         self._statuses[rule, device] = status
         return status
 

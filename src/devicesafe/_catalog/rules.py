@@ -30,7 +30,7 @@ class RuleStatus(enum.Enum):
     KNOWN = "known"  # a version reported or verified bad, or a user's own rule
     SHOWN = "shown"  # its probe failed here
 
-    @property
+    @functools.cached_property
     def is_proven(self) -> bool:
         return self in (RuleStatus.KNOWN, RuleStatus.SHOWN)
 

@@ -80,14 +80,25 @@ def _eigenvalues_in_order(call: Call, result: Tensor) -> Tensor:
     return torch.stack([result.real.sort().values, result.imag.sort().values])
 
 
+_SVD_SCRIPT = """\
+    u, s, vh = (each.cpu() for each in torch.ops.aten._linalg_svd({A}, {full_matrices}, {compute_uv}))
+    rank = s.shape[-1]
+    return [s, (u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :]] if {compute_uv} else s"""
+_EIGH_SCRIPT = """\
+    values, vectors = (each.cpu() for each in torch.ops.aten._linalg_eigh({A}, {UPLO}, {compute_v}))
+    return [values, (vectors * values[..., None, :]) @ vectors.mH] if {compute_v} else values"""
+_QR_SCRIPT = """\
+    q, r = (each.cpu() for each in torch.linalg.qr({A}, {mode}))
+    return r.mH @ r if {mode} == "r" else q @ r"""
+
 register("_linalg_eigh linalg_eig _linalg_det _linalg_solve_ex linalg_lstsq", compared=lambda call: [0])
-register("_linalg_svd", compared=lambda call: [1], identities=_svd)
+register("_linalg_svd", compared=lambda call: [1], identities=_svd, reproducer=_SVD_SCRIPT)
 register("_linalg_slogdet", compared=lambda call: [0, 1])
 register("linalg_qr geqrf", compared=lambda call: [])
 register("linalg_eigvals _linalg_eigvals linalg_eig", in_order=_eigenvalues_in_order)
-register("_linalg_eigh", identities=_eigh)
+register("_linalg_eigh", identities=_eigh, reproducer=_EIGH_SCRIPT)
 register("linalg_eig", identities=_eig)
-register("linalg_qr", identities=_qr)
+register("linalg_qr", identities=_qr, reproducer=_QR_SCRIPT)
 register("geqrf", identities=_geqrf)
 register("_linalg_det _linalg_slogdet _linalg_solve_ex", identities=_saved_lu)
 register("linalg_lstsq", unjudged="its residuals, rank and singular values")

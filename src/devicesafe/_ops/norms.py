@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from devicesafe._dispatch import copies
-from devicesafe._dispatch.call import Call, Kernel
+from devicesafe._dispatch.call import Call, Kernel, tensors_in
 from devicesafe._ops import common
 from devicesafe._ops.spec import (
     Axis,
@@ -89,9 +89,9 @@ def _follows_biased_variance(call: Call, variance: Tensor, running: Tensor) -> b
 
 def _unbiased_running_variance(call: Call, kernel: Kernel) -> object:
     """Be the remedy for a kernel that follows the biased variance. Its own result is returned."""
-    x, running = call["input"], call["running_var"]
-    kept = running * (1 - _momentum(call))
+    x, kept = call["input"], call["running_var"] * (1 - _momentum(call))
     result = kernel(call)
+    running = tensors_in(result)[-1] if call.name.endswith("_functional") else call["running_var"]
     running.copy_(running + (running - kept) / max(x.numel() // x.shape[1] - 1, 1))
     return result
 
@@ -185,12 +185,16 @@ def _rms_norm_backward(call: Call, rounded: Round) -> tuple[Tensor | None, ...]:
 
 _BATCH_NORMS = (
     "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit _batch_norm_with_update "
-    "_native_batch_norm_legit_no_training _batch_norm_no_update"
+    "_native_batch_norm_legit_no_training _batch_norm_no_update _native_batch_norm_legit_functional "
+    "_batch_norm_with_update_functional"
 )
 _NORM = "    norm = lambda x, w: F.batch_norm(x, None, None, w, training=True, eps={epsilon})  # noqa: E731\n"
 
 register(_BATCH_NORMS, compared=lambda call: [0], identities=_saved_statistics_fit)
-register("native_batch_norm", remedies={"patch": _unbiased_running_variance})
+# These two return the running statistics that the others update in place.
+register("_native_batch_norm_legit_functional", compared=lambda call: [0, 3, 4])
+register("_batch_norm_with_update_functional", compared=lambda call: [0, 4, 5])
+register("native_batch_norm _native_batch_norm_legit_functional", remedies={"patch": _unbiased_running_variance})
 register("native_batch_norm_backward", reference=_batch_norm_backward)
 register(
     f"{_BATCH_NORMS} native_batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward "

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import torch
 
-from devicesafe._catalog.probes import attention, compiled, layers, metrics, tensors, training
+from devicesafe._catalog.probes import attention, compiled, layers, metrics, tensors, training, xla
 from devicesafe._catalog.probes._tools import REGISTRY, CannotRun
 
 __all__ = ["NAMES", "SLOW", "CannotRun", "get"]
 
-_MODULES = (attention, compiled, layers, metrics, tensors, training)  # importing them fills the registry
+_MODULES = (attention, compiled, layers, metrics, tensors, training, xla)  # importing them fills the registry
 NAMES = tuple(sorted(REGISTRY))
 # They take many seconds.
 SLOW = frozenset(name for name in NAMES if name.startswith(("cuda-inductor-", "inductor-", "tm-")))

@@ -229,10 +229,3 @@ def cpu_encoder_fast_path_bias(device: Device) -> str | None:
     with torch.no_grad():
         found = layer(x, bias)
     return mismatch("an encoder layer's output under no_grad", found, layer(x, bias))
-
-
-@probe
-def xla_batch_norm_running_variance(device: Device) -> str | None:
-    mean, variance = torch.zeros(1).to(device), torch.ones(1).to(device)
-    F.batch_norm(torch.tensor([[0.0], [2.0]]).to(device), mean, variance, training=True, momentum=1.0)
-    return mismatch("the running variance after a batch of 0 and 2", variance, torch.tensor([2.0]))

@@ -197,16 +197,3 @@ def cpu_long_norm(device: Device) -> str | None:
     block = torch.rand(1 << 20, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     found = torch.linalg.vector_norm(block.to(device).repeat(129))
     return mismatch("the norm of 135 million values", found, block.double().norm() * 129**0.5)
-
-
-@probe
-def xla_diagonal(device: Device) -> str | None:
-    return against_cpu("a diagonal of a 3-D tensor", device, lambda x: torch.diagonal_copy(x, 2), noise(5, 5, 5))
-
-
-@probe
-def xla_avg_pool_divisor(device: Device) -> str | None:
-    def pool(x: Tensor) -> Tensor:
-        return torch.nn.functional.avg_pool2d(x, 2, ceil_mode=True, divisor_override=2)
-
-    return against_cpu("an average pool with a divisor of its own", device, pool, noise(1, 3, 9, 9))
