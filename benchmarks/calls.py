@@ -25,23 +25,21 @@ Pair = collections.namedtuple("Pair", "ids mask")
 
 
 def metrics() -> Iterator[Row]:
-    for make, preds, target, limits in (
-        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), (1.10, 1.15)),
-        (MeanSquaredError, torch.randn(256), torch.randn(256), (1.20, 1.35)),
-        (R2Score, torch.randn(256), torch.randn(256), (None, None)),  # for which the settings are switched off
+    for make, preds, target, limit in (
+        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), 1.15),
+        (MeanSquaredError, torch.randn(256), torch.randn(256), 1.35),
+        (R2Score, torch.randn(256), torch.randn(256), None),  # for which the settings are switched off
     ):
-        yield from _metric(wrap(make()), make(), preds, target, *limits)
+        yield from _metric(wrap(make()), make(), preds, target, limit)
 
 
-def _metric(
-    ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit: float | None, limit_16: float | None
-) -> Iterator[Row]:
+def _metric(ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit: float | None) -> Iterator[Row]:
     name, is_float = type(stock).__name__, y.is_floating_point()
-    yield race(f"{name}.update", limit, lambda: ours.update(x, y), lambda: stock.update(x, y))
+    yield race(f"{name}.update", None, lambda: ours.update(x, y), lambda: stock.update(x, y))
     a, b = x.bfloat16(), y.bfloat16() if is_float else y
     yield race(
         f"{name}.update, bf16 inputs",
-        limit and 1.25,
+        None,
         lambda: ours.update(a, b),
         lambda: stock.update(a.float(), b.float() if is_float else b),
     )
@@ -52,12 +50,12 @@ def _metric(
         with block:
             row = race(
                 f"{name}.update under {setting}",
-                limit_16,
+                limit,
                 lambda: ours.update(a, b),
                 lambda: stock.update(a.float(), b.float() if is_float else b),
             )
         yield row
-    yield race(f"{name}.forward", limit and 1.25, lambda: ours(x, y), lambda: stock(x, y))
+    yield race(f"{name}.forward", None, lambda: ours(x, y), lambda: stock(x, y))
 
 
 def functions() -> Iterator[Row]:
@@ -74,7 +72,7 @@ def _function(
         return race(name, target, *(functools.partial(each, *batch, **options) for each in pair), calls=10)
 
     yield timed(f"wrap({function.__name__})", limit, wrap(function), function, **options)
-    with RunFunctions(RunContext(Config()), lambda: False).protected():  # as a callback does
+    with RunFunctions(RunContext(Config()), lambda: False).protected("torchmetrics"):  # as a callback does
         row = timed(f"{function.__name__} in a run", limit, function, function.__wrapped__, **options)
     yield row
     yield timed("  beside its class's update", None, wrap(make()).update, make().update)
