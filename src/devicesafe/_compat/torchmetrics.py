@@ -85,9 +85,9 @@ def traceable_target_device(metric: Metric) -> torch.device:
     return metric._device
 
 
-def state_reader(metric: Metric) -> Callable[[dict[str, Any]], tuple[object, ...]]:
-    """Return a quick function from the metric's `__dict__` to a tuple of its device and its states."""
-    return operator.itemgetter(DEVICE_KEY, DEFAULTS_KEY, *defaults(metric))  # of one item, it would make no tuple
+def names_of_device_and_states(metric: Metric) -> tuple[str, ...]:
+    """Return the keys of the metric's `__dict__` that hold its device, its states and their defaults."""
+    return (DEVICE_KEY, DEFAULTS_KEY, *defaults(metric))
 
 
 def set_target_device(metric: Metric, device: torch.device) -> None:

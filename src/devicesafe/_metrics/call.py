@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
-from operator import is_
 from typing import Any
 
 import torch
@@ -111,7 +110,8 @@ def call_eagerly(
         elif not calls.in_forward:
             return _call_forward(runtime, metric, method, args, kwargs)
     calls.was_used = True
-    thread_state.suspensions += 1  # as in `suspended()`: a metric falls back as a whole
+    suspensions = thread_state.suspensions
+    thread_state.suspensions = suspensions + 1  # as in `suspended()`: a metric falls back as a whole
     try:
         if calls.steady_forward is None:
             result = _run_steady(runtime, metric, phase, method, args, kwargs)
@@ -124,7 +124,7 @@ def call_eagerly(
         if runtime.limits.limit is not None and phase != "forward":
             _check_float32_limits(runtime, metric, phase, args, kwargs)
     finally:
-        thread_state.suspensions -= 1
+        thread_state.suspensions = suspensions
     if phase == "compute" and runtime.options.results_to_cpu and not calls.in_forward:
         return _trees.map_tensors(result, Tensor.cpu)
     return result
@@ -167,14 +167,10 @@ def _run_steady(
 
     A small metric's update takes 40 microseconds, so this is one flat function that gives up at the first doubt.
     """
-    steady = runtime.steady.get(phase)
-    if (
-        steady is None
-        or steady.states_left is None
-        or steady.was_in_inference_mode is not is_inference_mode_enabled()
-        or not all(map(is_, steady.read_states(metric.__dict__), steady.states_left))
-    ):
-        if (steady := _look_over(runtime, metric, phase)) is None:
+    steady, attributes = runtime.steady.get(phase), metric.__dict__
+    if steady is None or not steady.finds_states_as_left(attributes):
+        steady = _look_over(runtime, metric, phase)
+        if steady is None:
             return _NOT_STEADY
     if steady.is_watched:
         if not _was_watched(runtime, metric, phase, steady.kind, args, kwargs):
@@ -188,8 +184,8 @@ def _run_steady(
                 return _NOT_STEADY
         elif not (value.is_cpu if steady.on_cpu else value.device == steady.device):
             return _NOT_STEADY
-        elif value.dtype in runtime.unfit_dtypes:
-            if (narrow := _WIDENED.get(value.dtype)) is None or value.numel() > chunking.PIECE:
+        elif (dtype := value.dtype) in runtime.unfit_dtypes:
+            if (narrow := _WIDENED.get(dtype)) is None or value.numel() > chunking.PIECE:
                 return _NOT_STEADY
             value = value.float()
         given.append(value)
@@ -210,7 +206,7 @@ def _run_steady(
         if runtime.placement.cpu_fallbacks:
             return _after_forward(MetricCall(runtime, metric, phase, method, args, kwargs), result)
     if steady.leaves_states_fit:
-        steady.states_left = steady.read_states(metric.__dict__)
+        steady.note_states_left(attributes)
     return result
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import is_inference_mode_enabled, nn
 
 from devicesafe._compat import distributed
 from devicesafe._compat import torchmetrics as tm_compat
@@ -135,9 +135,27 @@ class Steady:
         self.needs_nothing_else = phase == "update" and runtime.traits.update_ignores_settings and not self.may_refuse
         # What torchmetrics' own update makes of fit states is fit too, so the next need only find the same objects.
         self.leaves_states_fit = phase == "update" and runtime.traits.has_stock_update
-        self.read_states = tm_compat.state_reader(metric)
-        self.states_left: tuple[object, ...] | None = None
+        self._names = tm_compat.names_of_device_and_states(metric)
+        self.states_left: dict[str, object] | None = None
         self.was_in_inference_mode = False
+
+    # Between torch's kernels, these plain loops are quicker than `map`, `all` or a comprehension.
+
+    def note_states_left(self, attributes: dict[str, object]) -> None:
+        if self.states_left is None:
+            self.states_left = {}
+        for name in self._names:
+            self.states_left[name] = attributes[name]
+
+    def finds_states_as_left(self, attributes: dict[str, object]) -> bool:
+        """Return whether the metric's device and states are the very objects that its last update left."""
+        left = self.states_left
+        if left is None or self.was_in_inference_mode is not is_inference_mode_enabled():
+            return False
+        for name in self._names:  # noqa: SIM110
+            if attributes[name] is not left[name]:
+                return False
+        return True
 
 
 class MetricRuntime:
