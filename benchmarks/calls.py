@@ -25,21 +25,23 @@ Pair = collections.namedtuple("Pair", "ids mask")
 
 
 def metrics() -> Iterator[Row]:
-    for make, preds, target, limit in (
-        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), 1.15),
-        (MeanSquaredError, torch.randn(256), torch.randn(256), 1.35),
-        (R2Score, torch.randn(256), torch.randn(256), None),  # for which the settings are switched off
+    for make, preds, target, limits in (
+        (lambda: MulticlassAccuracy(10), torch.randn(256, 10), torch.randint(10, (256,)), (1.10, 1.15)),
+        (MeanSquaredError, torch.randn(256), torch.randn(256), (1.20, 1.35)),
+        (R2Score, torch.randn(256), torch.randn(256), (None, None)),  # for which the settings are switched off
     ):
-        yield from _metric(wrap(make()), make(), preds, target, limit)
+        yield from _metric(wrap(make()), make(), preds, target, *limits)
 
 
-def _metric(ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit: float | None) -> Iterator[Row]:
+def _metric(
+    ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit: float | None, limit_16: float | None
+) -> Iterator[Row]:
     name, is_float = type(stock).__name__, y.is_floating_point()
-    yield race(f"{name}.update", None, lambda: ours.update(x, y), lambda: stock.update(x, y))
+    yield race(f"{name}.update", limit, lambda: ours.update(x, y), lambda: stock.update(x, y))
     a, b = x.bfloat16(), y.bfloat16() if is_float else y
     yield race(
         f"{name}.update, bf16 inputs",
-        None,
+        limit and 1.25,
         lambda: ours.update(a, b),
         lambda: stock.update(a.float(), b.float() if is_float else b),
     )
@@ -50,12 +52,12 @@ def _metric(ours: Metric, stock: Metric, x: torch.Tensor, y: torch.Tensor, limit
         with block:
             row = race(
                 f"{name}.update under {setting}",
-                limit,
+                limit_16,
                 lambda: ours.update(a, b),
                 lambda: stock.update(a.float(), b.float() if is_float else b),
             )
         yield row
-    yield race(f"{name}.forward", None, lambda: ours(x, y), lambda: stock(x, y))
+    yield race(f"{name}.forward", limit and 1.25, lambda: ours(x, y), lambda: stock(x, y))
 
 
 def functions() -> Iterator[Row]:
