@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -47,6 +48,18 @@ def protected(metric: Metric, phase: MetricPhase, method: Method) -> Method:
         return call_eagerly(runtime, metric, phase, method, args, kwargs)
 
     return call
+
+
+def protected_forward(stock_forward: Method) -> Method:
+    """Return the function that stands in for the `forward` of a metric's class."""
+
+    @functools.wraps(stock_forward)
+    def forward(self: Metric, *args: object, **kwargs: object) -> object:
+        if is_compiling() or may_trace() or (runtime := self.__dict__.get(ATTRIBUTE)) is None:
+            return call_metric(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
+        return call_eagerly(runtime, self, "forward", MethodType(stock_forward, self), args, kwargs)
+
+    return forward
 
 
 def before_cache(metric: Metric, compute: Method) -> Method:
@@ -113,10 +126,12 @@ def call_eagerly(
     suspensions = thread_state.suspensions
     thread_state.suspensions = suspensions + 1  # as in `suspended()`: a metric falls back as a whole
     try:
-        if calls.steady_forward is None:
+        if (forward := calls.steady_forward) is None:
             result = _run_steady(runtime, metric, phase, method, args, kwargs)
-        else:
-            result = _run_inside(calls.steady_forward, runtime, metric, phase, method, args, kwargs)
+        elif forward.is_watched or forward.may_refuse:
+            result = _run_inside(forward, runtime, metric, phase, method, args, kwargs)
+        else:  # the steady `forward` that makes this call has seen to everything
+            result = method(*args, **kwargs)
         if result is _NOT_STEADY:
             if not _are_ready(args, kwargs, target_device(metric), runtime.unfit_dtypes):
                 args, kwargs = inputs.widen_integers(runtime, args, kwargs)
@@ -168,7 +183,7 @@ def _run_steady(
     A small metric's update takes 40 microseconds, so this is one flat function that gives up at the first doubt.
     """
     steady, attributes = runtime.steady.get(phase), metric.__dict__
-    if steady is None or not steady.finds_states_as_left(attributes):
+    if steady is None or not (steady.leaves_states_fit and steady.finds_states_as_left(attributes)):
         steady = _look_over(runtime, metric, phase)
         if steady is None:
             return _NOT_STEADY

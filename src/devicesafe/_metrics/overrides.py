@@ -22,7 +22,7 @@ from devicesafe._text import dtype_name
 def for_metric(stock: type[Metric]) -> dict[str, object]:
     def reset(metric: Metric, *args: object, **kwargs: object) -> object:
         if not dynamo.is_compiling():
-            _forget_inputs(metric)
+            _forget_inputs(getattr(metric, ATTRIBUTE))
         return stock.reset(metric, *args, **kwargs)
 
     private = tm_compat.private_overrides(
@@ -47,8 +47,7 @@ def _device(metric: Metric) -> torch.device:
     return CPU if reason is not None and reason.needs_float64 else target
 
 
-def _forget_inputs(metric: Metric) -> None:
-    runtime = _runtime(metric)
+def _forget_inputs(runtime: MetricRuntime) -> None:
     if runtime.cache_note is not None:
         runtime.withdraw_cache_note()
     runtime.release_states()
@@ -107,7 +106,7 @@ def _load(metric: Metric, stock: Method, *args: object, **kwargs: object) -> Non
 
 def _merge(metric: Metric, stock: Method, incoming_state: dict[str, State]) -> None:
     """Bring incoming states to the metric's own. `forward` sets them aside, and a fallback leaves those behind."""
-    runtime = _runtime(metric)
+    runtime: MetricRuntime = getattr(metric, ATTRIBUTE)
     if not dynamo.is_compiling() and (runtime.placement.cpu_fallbacks or not runtime.calls.in_forward):
         device = runtime.placement.device_of_states(tm_compat.target_device(metric))
         incoming_state = {

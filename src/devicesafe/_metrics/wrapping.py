@@ -16,7 +16,7 @@ from typing import Any
 
 from devicesafe import _trees
 from devicesafe._compat import torchmetrics as tm_compat
-from devicesafe._compat.torchmetrics import Method, Metric, MetricCollection
+from devicesafe._compat.torchmetrics import Metric, MetricCollection
 from devicesafe._context import RunContext
 from devicesafe._events import Code
 from devicesafe._metrics import call, discovery, groups, guests, overrides, subclasses
@@ -114,7 +114,7 @@ def _wrapped_class(stock: type) -> type:
         members["__deepcopy__"] = _deepcopy
     if issubclass(stock, Metric):
         members |= overrides.for_metric(stock)
-        members["forward"] = _protected_forward(stock.forward)
+        members["forward"] = call.protected_forward(stock.forward)
         members["__jit_unused_properties__"] = [*stock.__jit_unused_properties__, "device", "__class__"]
     else:
         members |= overrides.for_collection(stock)
@@ -122,14 +122,6 @@ def _wrapped_class(stock: type) -> type:
     wrapped = subclasses.make(stock, members)
     ForkingPickler.register(wrapped, _reduce_for_child)  # type: ignore[arg-type]
     return wrapped
-
-
-def _protected_forward(stock_forward: Method) -> Method:
-    @functools.wraps(stock_forward)
-    def forward(self: Metric, *args: object, **kwargs: object) -> object:
-        return call.call_metric(self, "forward", lambda *a, **k: stock_forward(self, *a, **k), args, kwargs)
-
-    return forward
 
 
 def _add_metrics(collection: MetricCollection, *args: object, **kwargs: object) -> None:
