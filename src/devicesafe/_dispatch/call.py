@@ -114,9 +114,9 @@ class Call:
         """The tensors that the call writes to."""
         if self.schema.written:
             return tensors_in([self[name] for name in self.schema.written])
-        return self.written_undeclared if self.name.endswith("batch_norm") else []
+        return self.written_undeclared
 
-    @functools.cached_property
+    @property
     def written_undeclared(self) -> list[Tensor]:
         """The running statistics of the older batch norms, whose schemas do not say that they are written."""
         if self.name.endswith("batch_norm") and self["training"] and not self.schema.written:

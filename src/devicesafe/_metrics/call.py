@@ -128,7 +128,7 @@ def call_eagerly(
     try:
         if (forward := calls.steady_forward) is None:
             result = _run_steady(runtime, metric, phase, method, args, kwargs)
-        elif forward.is_watched or forward.may_refuse:
+        elif forward.is_watched:
             result = _run_inside(forward, runtime, metric, phase, method, args, kwargs)
         else:  # the steady `forward` that makes this call has seen to everything
             result = method(*args, **kwargs)
@@ -254,9 +254,9 @@ def _run_inside(
     args: Args,
     kwargs: Kwargs,
 ) -> object:
-    """Do what `_run_steady` does for a call that a steady `forward` makes. That has seen to its states and inputs."""
+    """Do what `_run_steady` does for a call inside a steady, watched `forward`, which has seen to its inputs."""
     was_just_reset, runtime.calls.was_just_reset = runtime.calls.was_just_reset, False
-    if forward.is_watched and not _was_watched(runtime, metric, phase, forward.kind, args, kwargs):
+    if not _was_watched(runtime, metric, phase, forward.kind, args, kwargs):
         return _NOT_STEADY
     if not forward.may_refuse:
         return method(*args, **kwargs)

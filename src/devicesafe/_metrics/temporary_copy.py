@@ -31,9 +31,8 @@ class TemporaryCopy:
         self._floor = torch.float32 if widen else None
         self._device = CPU if results_stay else tm_compat.target_device(metric)
         self._undo = contextlib.ExitStack()
-        self._first_versions: dict[
-            int, int
-        ] = {}  # of each copy, by its id; copying an inference tensor counts as a write
+        # The version of each copy, by its id. It may be above 0, since copying an inference tensor counts as a write.
+        self._first_versions: dict[int, int] = {}
         self.carry_back = _trees.Mapper(self._to_device)
 
     def __enter__(self) -> TemporaryCopy:
