@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -10,21 +11,24 @@ from collections.abc import Sequence
 from devicesafe import __version__
 from devicesafe._core.errors import DeviceSafeError
 from devicesafe._core.text import escape_controls
-from devicesafe._tools.cli import doctor, explain, report, run
+from devicesafe._tools.cli import run
+
+_COMMANDS = ("doctor", "explain", "run", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("devicesafe", description="Find and repair what PyTorch gets wrong on a device.")
     parser.add_argument("--version", action="version", version=f"devicesafe {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (doctor, explain, run, report):
-        name, summary = command.__name__.rpartition(".")[2], str(command.__doc__).splitlines()[0]
+    arguments, words = list(sys.argv[1:] if argv is None else argv), list[str]()
+    for name in ["run"] if arguments[:1] == ["run"] else _COMMANDS:  # the others import torch
+        command = importlib.import_module(f"devicesafe._tools.cli.{name}")
+        summary = str(command.__doc__).splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=summary)
         command.add_arguments(subparser)
         if command is not run:  # whose output and exit status are the script's
             subparser.add_argument("--json", action="store_true", help="print JSON")
         subparser.set_defaults(run=command.run)
-    arguments, words = list(sys.argv[1:] if argv is None else argv), list[str]()
     if arguments[:1] == ["run"]:
         arguments[1:], words = run.split(arguments[1:])
     args = parser.parse_args(arguments, argparse.Namespace(words=words))

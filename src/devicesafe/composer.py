@@ -30,6 +30,7 @@ _OUTPUTS = Patch(
     why="To keep outputs on mps, to narrow float64, and to protect the user's own `update_metric`",
 )
 _STARTS = ("init", "fit_start", "eval_start", "predict_start")
+_PASSED_ON = ("fit_start", "epoch_start", "eval_start", "eval_end")  # to the checks
 
 
 class DeviceSafe(CallbackBase, Callback):
@@ -54,6 +55,8 @@ class DeviceSafe(CallbackBase, Callback):
                 warn("devicesafe protects nothing with this release of Composer. See devicesafe.events().")
         if self._run is not None and (handler := getattr(self._run, f"on_{event.value}", None)):
             handler(state, logger)
+        if self._run is not None and event.value in _PASSED_ON:
+            self._run.tell_checks(event.value, logger)
         super().run_event(event, state, logger)
 
     def close(self, state: State, logger: Logger) -> None:
@@ -79,6 +82,10 @@ class _TrainerRun:
         stage, self._stage = self._stage, None
         if stage is not None:
             self._finish_stage(stage)
+
+    def tell_checks(self, name: str, logger: Logger) -> None:
+        if self._stage is not None:
+            self._stage.notify(lambda check: check.on_trainer_hook(name, (logger,)))
 
     def on_init(self, state: State, logger: Logger) -> None:
         # Composer copies the model's metrics after this event, and the copies stay wrapped.
@@ -160,7 +167,8 @@ class _TrainerRun:
     def _start(self, name: str, state: State) -> Stage:
         device = state.device.tensor_to_device(torch.empty(0)).device
         roots = functools.partial(_roots, state)
-        stage = self._stage = Stage(RunContext(self._config), name, state.model, device, roots)
+        context = RunContext(self._config)
+        stage = self._stage = Stage(context, name, state.model, device, roots, framework="composer", trainer=state)
         if isinstance(state.device, DeviceMPS):
             stage.hold(_OUTPUTS.method_replaced(state.device, "tensor_to_device", _move_and_narrow))
         return stage

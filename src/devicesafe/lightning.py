@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from devicesafe._core import configuration
 from devicesafe._core.compat import lightning as lightning_compat
 from devicesafe._core.context import RunContext
 from devicesafe._core.terminal import warn
@@ -43,6 +44,7 @@ _TRAINER_HOOKS = frozenset(
         *_STEP_BOUNDS,
         *(f"on_{stage}_batch_start" for stage in ("validation", "test", "predict")),
         *("on_train_batch_end", "on_validation_epoch_end", "on_test_epoch_end", "on_validation_end", "on_test_end"),
+        "on_train_epoch_start",
     }
 )
 
@@ -56,10 +58,15 @@ class DeviceSafe(CallbackBase, _Callback):
     It takes a `devicesafe.Config`, or its options as keywords. It adds nothing to checkpoints.
     """
 
+    _is_tuning = False
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self._should_start(trainer.callbacks):  # type: ignore[attr-defined]
             return
-        context = RunContext(self.config, trainer.global_rank)
+        self._is_tuning = lightning_compat.is_tuning(trainer)
+        # A search for the learning rate diverges on purpose, so its events stay out of the log that gates read.
+        config = configuration.resolve(self.config, {"log_file": ""}) if self._is_tuning else self.config
+        context = RunContext(config, trainer.global_rank)
         if not context.supports(lightning_compat.FEATURE):
             warn("devicesafe protects nothing with this release of Lightning. See devicesafe.events().")
             return
@@ -70,7 +77,8 @@ class DeviceSafe(CallbackBase, _Callback):
             trainer.strategy.root_device,
             functools.partial(_roots, trainer, pl_module),
             functools.partial(lightning_compat.allow_logging, pl_module),  # `self.log` takes only submodules
-            trainer,
+            framework="lightning",
+            trainer=trainer,
         )
 
         def before_hook(name: str, args: tuple[object, ...]) -> None:
@@ -128,7 +136,10 @@ class DeviceSafe(CallbackBase, _Callback):
         stage, self._stage = self._stage, None
         if stage is None:
             return
-        self._finish_stage(stage)
+        if self._is_tuning:
+            stage.finish_as_trial()
+        else:
+            self._finish_stage(stage)
         for _, adapter in stage.metrics.wrapped():
             adapter.undo_auto_move()  # Lightning has just moved the others back
         if trainer.is_global_zero and stage.counts():

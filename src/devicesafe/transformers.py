@@ -47,10 +47,16 @@ class DeviceSafe(CallbackBase, TrainerCallback):
                 self._stage.metrics.scan()
             elif stage != "train":
                 self._start(trainer, stage)
+            self._tell_checks(f"{stage}_start")
             yield
         finally:
+            self._tell_checks(f"{stage}_end")
             if not is_part_of_another:
                 self._finish(trainer)
+
+    def _tell_checks(self, name: str, *args: object) -> None:
+        if self._stage is not None:
+            self._stage.notify(lambda check: check.on_trainer_hook(name, args))
 
     def on_init_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
         self._attach(hf_compat.calling_trainer(state))
@@ -64,6 +70,7 @@ class DeviceSafe(CallbackBase, TrainerCallback):
     def on_epoch_begin(self, args: object, state: object, control: object, **kwargs: object) -> None:
         if self._stage is not None:
             self._stage.metrics.scan()
+            self._tell_checks("epoch_start")
 
     def on_step_end(self, args: object, state: object, control: object, **kwargs: object) -> None:
         if self._stage is not None:
@@ -73,6 +80,7 @@ class DeviceSafe(CallbackBase, TrainerCallback):
 
     def on_log(self, args: object, state: object, control: object, **kwargs: object) -> None:
         logs = kwargs.get("logs")
+        self._tell_checks("log", logs)
         if isinstance(logs, dict) and "train_runtime" in logs:  # by `on_train_end` the loggers have been closed
             self._finish(hf_compat.calling_trainer(state))
 
@@ -100,7 +108,9 @@ class DeviceSafe(CallbackBase, TrainerCallback):
         self._attach(trainer)
         assert trainer.model is not None
         roots = functools.partial(_roots, trainer)
-        stage = self._stage = Stage(context, name, trainer.model, trainer.args.device, roots)
+        device = trainer.args.device
+        stage = Stage(context, name, trainer.model, device, roots, framework="transformers", trainer=trainer)
+        self._stage = stage
         stage.hold(
             _STEPS.method_replaced(trainer, "training_step", functools.partial(self._training_step, trainer)),
             _STEPS.method_replaced(trainer, "prediction_step", functools.partial(self._prediction_step, trainer)),
@@ -140,14 +150,19 @@ class DeviceSafe(CallbackBase, TrainerCallback):
         if self._stage is not None:
             self._stage.begin_step(inputs, is_training=False, is_last=lambda: hf_compat.is_last_step(trainer))
         try:
-            return step(model, inputs, *args, **kwargs)
+            result = step(model, inputs, *args, **kwargs)
         finally:
             if self._stage is not None:
                 self._stage.end_step()
+        self._tell_checks("prediction_step", inputs, result)
+        return result
 
     def _finish(self, trainer: Trainer) -> None:
         stage, self._stage = self._stage, None
         if stage is None:
+            return
+        if trainer is not None and hf_compat.tries_a_smaller_batch(trainer, stage.recorder.error_in_flight()):
+            stage.finish_as_trial()
             return
         self._finish_stage(stage)
         for logger in hf_compat.loggers(trainer) if trainer is not None and stage.counts() else ():

@@ -11,45 +11,15 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchmetrics import MeanSquaredError
 
 import devicesafe
 from devicesafe._core.reports import text
 from devicesafe.cli import main
 from devicesafe.lightning import DeviceSafe
-from tests.support.helpers import ROOT, loader, python, rule_file, trainer
+from tests.support.helpers import ROOT, python, rule_file, trainer
+from tests.support.regressor import Regressor, data, fit
 
 COLOURS = {"ok": "32", "partial": "34", "repaired": "33", "fault": "31"}
-
-
-class Regressor(pl.LightningModule):
-    def __init__(self, rate=0.1, extra=lambda x: x):
-        super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
-        self.mse, self.rate, self.extra = MeanSquaredError(), rate, extra
-
-    def training_step(self, batch, index):
-        predictions = self.net(self.extra(batch[0]))
-        self.mse.update(predictions, batch[1])
-        loss = (predictions - batch[1]).square().mean()
-        self.log("loss", loss)
-        return loss
-
-    def test_step(self, batch, index):
-        self.net(batch[0])
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.rate)
-
-
-def data(batches=4):
-    return loader(torch.randn(32 * batches, 8), torch.randn(32 * batches, 1))
-
-
-def fit(module=None, batches=4, run=None, **options):
-    callback = DeviceSafe(log_file="log.jsonl", **options)
-    trainer(callback, **run or {}).fit(module or Regressor(), data(batches))
-    return callback.report
 
 
 def lines(kind):
@@ -70,10 +40,6 @@ def warned(folder):
     return fit(Regressor(rate=1e-7), batches=120, run={"precision": "bf16-true"}, audit="always")
 
 
-def unchecked(folder):
-    return fit()
-
-
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -85,10 +51,9 @@ class Terminal(io.StringIO):
         (healthy, "ok", "OK", 0),
         (repaired, "repaired", "REPAIRED", 1),
         (warned, "fault", "NEEDS ATTENTION", 1),
-        (unchecked, "unchecked", "NO OPS CHECKED", 0),
     ],
 )
-def test_four_runs_are_told_apart_everywhere(tmp_path, capsys, monkeypatch, run, status, label, exit_status):
+def test_audited_runs_are_told_apart_everywhere(tmp_path, capsys, monkeypatch, run, status, label, exit_status):
     monkeypatch.setenv("TERM", "xterm"), monkeypatch.delenv("NO_COLOR", False)
     report = run(tmp_path)
     summary = capsys.readouterr().err.partition("devicesafe summary of fit: ")[2]
@@ -188,7 +153,7 @@ def test_a_stage_that_was_killed_is_no_all_clear(capsys):
 def test_a_stage_that_fails_says_so(capsys):
     with pytest.raises(ZeroDivisionError):
         fit(Regressor(extra=lambda x: 1 // 0), audit="always")
-    assert "? fit was cut short by ZeroDivisionError" in capsys.readouterr().err
+    assert "CRASHED. fit ended with ZeroDivisionError" in capsys.readouterr().err
     assert lines("stage")[0]["error"] == "ZeroDivisionError"
 
 
@@ -196,7 +161,7 @@ def test_a_stage_that_was_cut_short_is_no_all_clear(capsys):
     calls = iter(range(3))
     with pytest.raises(ZeroDivisionError):
         fit(Regressor(extra=lambda x: x * (1 // (2 - next(calls)) + 1)), audit="always")
-    assert "PARTLY CHECKED" in capsys.readouterr().err
+    assert "CRASHED" in capsys.readouterr().err
     assert main(["report", "log.jsonl", "--min-coverage", "0.5"]) == 1
 
 

@@ -12,4 +12,5 @@ CHECKS = {
     "precision": "devicesafe._checks.precision",
     "functions": "devicesafe._checks.functions",
     "ranks": "devicesafe._checks.ranks",
+    "logged": "devicesafe._checks.logged",  # last, since it asks what the others have warned of
 }

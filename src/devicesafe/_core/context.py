@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import importlib
@@ -40,6 +41,9 @@ class RunContext:
         self.tally = recording.Tally()
         self.ignored_metrics: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.broken_checks: dict[str, str] = {}  # those that have been switched off, each with its message
+        # Where its run is: the stage's name, and the number of the latest training step, or 0 before the first.
+        self.during: str | None = None
+        self.step = 0
         self._rank = rank
 
     def has_check(self, name: str) -> bool:
@@ -111,6 +115,8 @@ class RunContext:
     def record(self, event: Event) -> None:
         if event.kind not in LEVELS:
             raise ValueError(f"an event's kind must be one of {', '.join(LEVELS)}, not {event.kind!r}")
+        if event.is_warning and event.key not in self.tally:
+            event = dataclasses.replace(event, during=self.during, step=self.step or None)
         recording.record(event, self.sinks())
 
     @contextlib.contextmanager

@@ -12,11 +12,13 @@ from collections.abc import Sequence
 
 import torch
 
+from devicesafe._core import first_process
 from devicesafe._core.check_table import CHECKS
 from devicesafe._core.compat import distributed
 from devicesafe._core.context import RunContext
 from devicesafe._core.events import Code, Event, explanations, recording
 from devicesafe._core.reports import stages, summary, views
+from devicesafe._core.reports.history import History
 from devicesafe._core.reports.report import Report
 from devicesafe._core.reports.stages import Coverage, StageRecord, Work
 from devicesafe._core.rules import host
@@ -46,19 +48,25 @@ class Recorder:
             fields = {"stage": self._name, "world_size": _world_size()}
             file.add_record(stages.START, self._name, host.current(device).label, fields)
 
-    def summarise(self, device: torch.device, work: Work, events: Sequence[Event], where_else: str) -> Report:
-        """End a stage or a script: write its record, print the summary on rank 0, and return the report."""
+    def summarise(
+        self, device: torch.device, work: Work, events: Sequence[Event], where_else: str, history: History
+    ) -> Report:
+        """End a stage or a script: write its record, and print the summary on rank 0. Return `history`'s report."""
         record = self._write_end(device, work, Coverage.together(work.coverage.values()), events)
         with_ranks = {event: {record.rank} for event in events}
         own = {event.key for event in events}
         elsewhere = {event: ranks for event, ranks in recording.take_other_ranks().items() if event.key not in own}
-        report = Report("stage", f"{record.name}, {record.device}")
-        views.add_events(report, with_ranks | elsewhere, names_ranks=bool(elsewhere))
-        views.add_stages(report, [record])
+        history.add(record, with_ranks | elsewhere)
+        report = history.report()
+        first_process.note_summary(work.error)
         if record.rank == 0:
             file = self._context.log_file()
             summary.show(report, record, where_else if file is None else f"devicesafe report {_short(file.path)}")
         return report
+
+    def write_trial(self, device: torch.device, work: Work) -> None:
+        """End a stage that was only a tuner's trial, so that its start does not look like a killed run's."""
+        self._write_end(device, work, Coverage(), [], is_trial=True)
 
     def complete(self, report: Report, work: Work, device_type: str | None, is_logged: bool) -> None:
         """End an audited block: add to its report, and write its record."""
@@ -76,7 +84,9 @@ class Recorder:
             coverage = Coverage.together(each for kind, each in work.coverage.items() if kind in in_question)
             self._write_end(torch.device(min(in_question)), work, coverage, events)
 
-    def _write_end(self, device: torch.device, work: Work, coverage: Coverage, events: Sequence[Event]) -> StageRecord:
+    def _write_end(
+        self, device: torch.device, work: Work, coverage: Coverage, events: Sequence[Event], is_trial: bool = False
+    ) -> StageRecord:
         machine = host.current(device)
         caveats = [views.describe_unchecked(event) for event in events if explanations.is_caveat(event.code)]
         caveats += work.caveats
@@ -102,6 +112,9 @@ class Recorder:
             coverage=coverage,
             unchecked=[*unchecked, *work.unchecked, *self._describe_checks_left_out()],
             caveats=list(dict.fromkeys(caveats)),
+            looked_at=list(dict.fromkeys(work.looked_at)),
+            needs_no_audit=device.type == "cpu" and not self._context.should_audit(device),
+            is_trial=is_trial,
         )
         if (file := self._context.log_file()) is not None:
             file.add_record(stages.END, self._name, record.device, record.to_dict())
@@ -114,7 +127,7 @@ class Recorder:
         if config.audit == "never":
             return ["No op was checked, because audit='never'."]
         is_off_here = config.audit == "auto" and device.type == "cpu"
-        return ["On the CPU, ops are checked only with audit='always'."] if is_off_here else []
+        return ["On the CPU, ops are audited only with audit='always'."] if is_off_here else []
 
     def _describe_checks_left_out(self) -> list[str]:
         left_out = [name for name in CHECKS if name not in self._context.config.checks]

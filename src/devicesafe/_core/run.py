@@ -19,6 +19,7 @@ from devicesafe._core.context import RunContext
 from devicesafe._core.dispatch.call import Call
 from devicesafe._core.dispatch.call_site import CallSiteTracker
 from devicesafe._core.dispatch.mode import OpHandler, OpMode, OpObserver
+from devicesafe._core.finiteness import Finiteness
 from devicesafe._core.recorder import Recorder
 from devicesafe._core.refusals.watch import LoopWatch, StageWatch, Watch
 from devicesafe._core.reports.report import Report
@@ -26,6 +27,7 @@ from devicesafe._core.reports.stages import Work
 
 T = TypeVar("T")
 RunKind = Literal["stage", "script", "guard", "audit"]  # an audit alone changes nothing
+Framework = Literal["lightning", "composer", "transformers"]
 Watcher = OpObserver | OpHandler
 Pairs = Sequence[tuple[Tensor, Tensor]]  # each tensor of a batch, and what a cast or a move has made of it
 
@@ -82,10 +84,13 @@ class Check:
     def finish(self, work: Work) -> None:
         """Emit what has waited for the end, and add what was covered to `work`."""
 
-    # ---- under Lightning
-
     def on_trainer_hook(self, name: str, args: tuple[object, ...]) -> None:
-        """Take note of a hook before any callback does, or of "before_cast" and "after_cast" of the model."""
+        """Take note of one of the hooks that the callback for `run.framework` passes on.
+
+        Lightning's come before any callback gets them, and so do "before_cast" and "after_cast" of the model.
+        """
+
+    # ---- under Lightning
 
     def watch_module_hook(self, name: str) -> Watcher | None:
         """Return what is to see the ops of one of the module's hooks between two steps."""
@@ -107,7 +112,8 @@ class Check:
 class Run:
     """Call `start`, then `begin_step` and `end_step` around each batch, and `end` however it ends.
 
-    `trainer` is Lightning's, if that is the one. Only these methods write a run's fields, and checks add to `work`.
+    A stage has a `framework`, and its `trainer` or Composer's state.
+    Only these methods write a run's fields, and checks add to `work`.
     """
 
     def __init__(
@@ -119,11 +125,12 @@ class Run:
         *,
         model: torch.nn.Module | None = None,
         device: torch.device | None = None,
+        framework: Framework | None = None,
         trainer: Any = None,
         audit: BlockAudit | None = None,
     ) -> None:
         self.context, self.kind, self.name, self.audit = context, kind, name, audit
-        self.model, self.device, self.trainer = model, device, trainer
+        self.model, self.device, self.framework, self.trainer = model, device, framework, trainer
         self.device_types = list(dict.fromkeys(device_types))
         self.thread = threading.get_ident()
         self.checks_in_force: frozenset[str] = frozenset()  # those that no run inside it, in its thread, has too
@@ -131,6 +138,7 @@ class Run:
         self.sites = CallSiteTracker(model)  # of the latest step
         self.work, self.recorder = Work(), Recorder(context, name)
         self.refusals: Watch = StageWatch(context, model) if kind == "stage" else LoopWatch(context, kind == "guard")
+        self.finiteness = None if model is None or device is None else Finiteness(context, model, device)
         self._is_training, self._is_in_training_step = name == "fit", False
         self._held = contextlib.ExitStack()
         self._step: contextlib.ExitStack | None = None
@@ -168,13 +176,14 @@ class Run:
 
     def finish_checks(self) -> None:
         """Complete `work`. It raises DeviceSafeError if `on_fault` asks for that, once every check has finished."""
-        error = self.recorder.error_in_flight()
+        error = _uncaught_error() if self.kind == "script" else self.recorder.error_in_flight()
         self.work.error = None if error is None else type(error).__name__
         with contextlib.ExitStack() as stack:
             for name in reversed(self.checks):
                 stack.callback(self._finish_check, name)
-            # By the time of a script's exit handlers, Python has printed its error and kept it here.
-            stack.callback(self.refusals.finish, getattr(sys, "last_value", None) if self.kind == "script" else error)
+            if self.finiteness is not None:
+                stack.callback(self.finiteness.finish, self.work)
+            stack.callback(self.refusals.finish, error)
             self.end_step()
 
     def _finish_check(self, name: str) -> None:
@@ -208,17 +217,27 @@ class Run:
     def begin_step(self, batch: object, is_training: bool, is_last: Callable[[], bool] = lambda: False) -> None:
         self.end_step()
         self.work.steps += 1
+        self.context.step += is_training and self.kind == "stage"
         self._is_training = self._is_in_training_step = is_training
         self.sites, self._step = CallSiteTracker(self.model), contextlib.ExitStack()
         step = Step(batch, is_training, is_last)
         watchers = self.notify(lambda check: check.on_step_start(step))
         self.refusals.on_step_start(is_training, is_last, is_watched_anyway=bool(watchers))
+        if self.finiteness is not None:
+            self.finiteness.on_step_start(is_training, is_watched=bool(watchers))
         if watchers:
             self._step.enter_context(self.watching(watchers))
 
     def on_loss(self, loss: object) -> None:
-        if not dynamo.is_compiling():
-            self.notify(lambda check: check.on_loss(loss))
+        if dynamo.is_compiling():
+            return
+        if self.finiteness is not None:
+            self.finiteness.on_loss(loss)
+        self.notify(lambda check: check.on_loss(loss))
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._step is not None
 
     def end_step(self, hooks_follow: bool = False) -> None:
         """If `hooks_follow`, they are a part of a training step too, until `set_in_training_step` says otherwise."""
@@ -256,6 +275,12 @@ class Run:
     def may_be_training(self) -> bool:
         """Return whether a result could now reach the weights: in a training step, or between two."""
         return not torch.is_inference_mode_enabled() if self.kind == "script" else self._is_training
+
+
+def _uncaught_error() -> BaseException | None:
+    """Return the error that has ended the script. By the time of exit handlers, Python has printed it and kept it."""
+    traceback = getattr(sys, "last_traceback", None)  # pytest keeps a failed test's there too, which has a caller
+    return sys.last_value if traceback is not None and traceback.tb_frame.f_back is None else None
 
 
 # ---- the runs in progress ------------------------------------------------------------------------------------------

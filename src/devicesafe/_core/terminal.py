@@ -1,25 +1,41 @@
-"""What is shown beside events: `DeviceSafeWarning`, and the line that says that a long check is alive."""
+"""What is shown beside events: `DeviceSafeWarning`, and the line that says that a long check is alive.
+
+It does not import torch, since `devicesafe run` reads its options with it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 
-from devicesafe._core.compat import distributed
+from devicesafe._core.compat import progress_bars
 from devicesafe._core.errors import DeviceSafeWarning
 from devicesafe._core.text import escape_controls
 
 
 def warn(message: str, on_any_rank: bool = False) -> None:
     """Warn on rank 0, without ever raising, even under `-W error`."""
-    if distributed.global_rank() != 0 and not on_any_rank:
-        return
-    try:
-        warnings.warn(escape_controls(message), DeviceSafeWarning, stacklevel=2)
-    except DeviceSafeWarning as warning:
-        warnings.showwarning(warning, DeviceSafeWarning, __file__, 0)
+    if "torch" in sys.modules and not on_any_rank:
+        from devicesafe._core.compat import distributed
+
+        if distributed.global_rank() != 0:
+            return
+    with clear_of_progress_bars():
+        try:
+            warnings.warn(escape_controls(message), DeviceSafeWarning, stacklevel=2)
+        except DeviceSafeWarning as warning:
+            warnings.showwarning(warning, DeviceSafeWarning, __file__, 0)
+
+
+@contextlib.contextmanager
+def clear_of_progress_bars() -> Iterator[None]:
+    """Take live bars of tqdm and Rich off the terminal for the block, so that what it writes has its own lines."""
+    with progress_bars.tqdm_cleared(), progress_bars.rich_cleared():
+        yield
 
 
 _QUIET_SECONDS = 1.0  # a check that ends sooner shows nothing

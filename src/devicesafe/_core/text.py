@@ -31,6 +31,11 @@ def first_few(names: Sequence[str], most: int) -> str:
     return f"{', '.join(names[:most])}, and {len(names) - most} more"
 
 
+def joined(names: Sequence[str]) -> str:
+    """Join names with commas, and the last with "and"."""
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
 def brief(error: BaseException) -> str:
     """Return an exception's type and first line, for use inside a message."""
     lines = str(error).strip().splitlines()

@@ -7,7 +7,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ from devicesafe._core.events.log_file import FORMAT
 from devicesafe._core.reports import stages, views
 from devicesafe._core.reports.data import Gate
 from devicesafe._core.reports.report import Report
-from devicesafe._core.reports.stages import Coverage, StageRecord
+from devicesafe._core.reports.stage_list import StageList
+from devicesafe._core.reports.stages import StageRecord
 from devicesafe._core.text import counted
 
 # Characters of the lines that are kept one by one: some tens of thousands of events, and thousands of stages.
 ROOM_FOR_EVENTS, ROOM_FOR_STAGES = 1 << 24, 1 << 23
-_MOST_LINES = 100  # of each list in a record that stands for many stages
 
 
 class Events:
@@ -48,64 +48,6 @@ class Events:
 
     def with_ranks(self) -> dict[Event, set[int]]:
         return {dataclasses.replace(each, count=self._counts[key]): ranks for key, (each, ranks) in self._found.items()}
-
-
-class Stages:
-    """Pairs each stage's start with its end. Once there is no room, stages that came out alike are added up.
-
-    `passes` is the coverage gate, so that a sum never hides a stage that fails it.
-    """
-
-    def __init__(self, passes: Callable[[StageRecord], bool]) -> None:
-        self._passes = passes
-        self._listed: list[StageRecord] = []
-        self._open: dict[Hashable, list[int]] = {}  # places in the list
-        self._open_unlisted: dict[Hashable, tuple[StageRecord, int]] = {}  # each with the number that it stands for
-        self._sums: dict[Hashable, StageRecord] = {}
-        self._size = self.count = 0
-
-    def add(self, record: StageRecord, size: int) -> None:
-        self._size += size
-        key, has_room = (record.stage, record.rank), self._size <= ROOM_FOR_STAGES
-        start, unlisted = self._open_unlisted.pop(key, (record, 0))
-        if not record.has_ended:
-            self.count += 1
-            if has_room:
-                self._open.setdefault(key, []).append(len(self._listed))
-                self._listed.append(record)
-            else:
-                self._open_unlisted[key] = start, unlisted + 1
-        elif unlisted:
-            if unlisted > 1:
-                self._open_unlisted[key] = start, unlisted - 1
-            self._add_up(record)
-        elif self._open.get(key):
-            self._listed[self._open[key].pop()] = record
-        else:
-            self.count += 1
-            if has_room:
-                self._listed.append(record)
-            else:
-                self._add_up(record)
-
-    def _add_up(self, record: StageRecord) -> None:
-        has_checks = bool(record.coverage.total.distinct or record.graphs)
-        key = (record.stage, record.rank, record.device, record.error, record.is_idle, has_checks, self._passes(record))
-        self._sums[key] = _together(self._sums[key], record) if key in self._sums else record
-
-    def records(self) -> list[StageRecord]:
-        return [*self._listed, *self._sums.values(), *(start for start, _ in self._open_unlisted.values())]
-
-
-def _together(first: StageRecord, second: StageRecord) -> StageRecord:
-    changes = {"coverage": Coverage.together([first.coverage, second.coverage])}
-    for name in ("seconds", "steps", "audited_steps", "graphs", "graphs_checked"):
-        changes[name] = getattr(first, name) + getattr(second, name)
-    lists = {
-        name: list(dict.fromkeys(getattr(first, name) + getattr(second, name)))[:_MOST_LINES]
-        for name in ("metrics", "unchecked", "caveats")
-    }
-    return dataclasses.replace(first, **changes, **lists)  # type: ignore[arg-type]
 
 
 MAX_LINE = 1 << 23  # characters
@@ -135,7 +77,7 @@ def read(paths: Sequence[str], min_coverage: float | None = None) -> Report:
         files.update({each.resolve(): each for each in found})
     report = Report("report", ", ".join(map(str, files.values())))
     events = Events()
-    all_stages = Stages(lambda stage: views.shortfall(stage, min_coverage or 0) is None)
+    all_stages = StageList(ROOM_FOR_STAGES, lambda stage: views.shortfall(stage, min_coverage or 0) is None)
     for file in files.values():
         for fields, size, where in _objects(file, report):
             if fields["kind"] in (stages.START, stages.END):
@@ -229,4 +171,7 @@ def _event(fields: dict[str, Any], where: str) -> tuple[Event, int]:
         raise InputError(f"{where} needs whole numbers for count and rank, not {count!r} and {rank!r}.")
     op, rule = (None if fields.get(name) is None else str(fields[name]) for name in ("op", "rule"))
     subject, device, message = (str(fields.get(name)) for name in ("subject", "device", "message"))
-    return Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code") or "")), rank
+    event = Event(fields["kind"], subject, op, rule, device, message, count, str(fields.get("code") or ""))
+    types = {"layer": str, "during": str, "step": int}
+    known = {name: fields[name] for name, kind in types.items() if isinstance(fields.get(name), kind)}
+    return dataclasses.replace(event, **known), rank

@@ -67,7 +67,7 @@ class Digests:
                 share = max(_LEAST_ALLOWED, tolerance.epsilon(expected.tensor.dtype))
                 note = (
                     f"some of its values are {percent(times * share)} off what the same op gives on a small part of "
-                    f"its arguments, where rounding explains {percent(share)}"
+                    f"its arguments, where the limit is {percent(share)}"
                 )
                 return Verdict("fault", times, 1.0, note, times * share)
         return Verdict("ok", is_all_zeros=True)  # the samples say whether there was more than zeros

@@ -47,7 +47,7 @@ def judge_identities(call: Call, actual: Outputs, references: References) -> lis
         return [
             unchecked(Code.OP_INCONCLUSIVE, f"{claim}, which on these inputs the CPU's kernel does not achieve either")
         ]
-    note = f"{claim}, and that is {percent(found[claim])} off, where rounding explains {percent(allowed)}"
+    note = f"{claim}, and that is {percent(found[claim])} off, where the limit is {percent(allowed)}"
     return [Verdict("fault", found[claim] / allowed, 1.0, note, found[claim])]
 
 

@@ -150,11 +150,11 @@ def _describe(difference: Tensor, size: float, share_off: float, times_the_limit
     total, worst = difference.numel(), float(difference.max())
     far_off = int((difference > worst / 10).sum())
     if far_off * 20 > total:
-        return f"it is {percent(share_off)} off, where rounding explains {percent(share_off / times_the_limit)}"
+        return f"it is {percent(share_off)} off, where the limit is {percent(share_off / times_the_limit)}"
     share = worst / (size / total**0.5)
     return (
         f"{far_off} of its {total:,} values {'is' if far_off == 1 else 'are'} off by up to {percent(share)} of a "
-        f"typical value, where rounding explains {percent(share / times_the_limit)}"
+        f"typical value, where the limit is {percent(share / times_the_limit)}"
     )
 
 

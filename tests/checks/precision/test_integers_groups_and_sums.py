@@ -164,3 +164,33 @@ def test_like_metrics_still_share_their_states():
     assert groups(wrap) == groups(lambda each: each)
     assert len(groups(wrap)) == 3
     assert not devicesafe.events()
+
+
+COUNTERS = {
+    "scatter_add": lambda index: torch.zeros(2).scatter_add_(0, index, torch.ones(len(index))),
+    "histc": lambda index: torch.histc(index.float(), 2, 0, 1),
+    "bincount with weights": lambda index: torch.bincount(index, torch.ones(len(index)), 2),
+    "bincount": lambda index: torch.bincount(index, minlength=2),
+}
+
+
+@pytest.mark.parametrize("name", COUNTERS)
+def test_a_count_that_stalls_within_one_update(name):
+    class Histogram(Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("counts", torch.zeros(2), "sum")
+
+        def update(self, index):
+            self.counts += COUNTERS[name](index)
+
+        def compute(self):
+            return self.counts
+
+    metric, size = devicesafe.wrap(Histogram()), 2**24 + 2**20
+    for _ in range(4):  # so that the large one is not among those that are watched anyway
+        metric.update(torch.ones(2, dtype=torch.int64))
+    metric.update(torch.zeros(size, dtype=torch.int64))
+    is_wrong = metric.compute()[0] != size
+    assert is_wrong == (name != "bincount") or torch.get_num_threads() > 1  # threads count their parts apart
+    assert [event.code for event in devicesafe.events()] == ["sum-stalled"] * bool(is_wrong)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from devicesafe._checks.ops.ledger import Ledger
+from devicesafe._checks.ops.ledger import Ledger, Record
 from devicesafe._checks.ops.repairer import Repairer
 from devicesafe._checks.ops.timetable import Allowance
 from devicesafe._core.compat import autograd
@@ -65,8 +65,15 @@ class Auditor:
 
     def run(self, call: Call, site: CallSite, name_subject: Callable[[], str]) -> object:
         """Run a call, and check it if it is due."""
-        record, allowance = self.ledger.count(call, site), self.allowance
-        novelty = self.ledger.novelty(record, call, site)
+        record = self.ledger.count(call, site)
+        try:
+            return self._run(record, call, site, name_subject)
+        except BaseException as error:
+            self.ledger.note_error(record, error)
+            raise
+
+    def _run(self, record: Record, call: Call, site: CallSite, name_subject: Callable[[], str]) -> object:
+        allowance, novelty = self.allowance, self.ledger.novelty(record, call, site)
         if novelty is None or not (allowance is None or allowance.permits(novelty, (call.name, call.size_class()))):
             return self._checker.run_unchecked(call, more_checks_follow=allowance is None or not allowance.has_refused)
         self._progress(call.name)

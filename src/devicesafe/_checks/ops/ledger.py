@@ -162,6 +162,10 @@ class Ledger:
         if is_small:
             record.modules = (record.modules or set()) | {site.identity(call)}
 
+    def note_error(self, record: Record, error: BaseException) -> None:
+        if record.why_unchecked is WAITING:
+            record.gap = Gap(Code.OP_INCONCLUSIVE, f"it raised {type(error).__name__}, and so gave no result")
+
     def note_ignored(self, call: Call, site: CallSite) -> None:
         self.count(call, site).gap = _IGNORED
 

@@ -77,7 +77,7 @@ class PlainLoopCheck(OpsCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._has_optimizer = False
-        self._steps = 0  # outside any trainer
+        self._steps, self.context.step = 0, 1  # those that have ended, outside any trainer; and the one in hand
         self._device_types = list(run.device_types)
         self._mode: OpMode | None = None
         self._backward_passes = 0  # since an optimizer's last step
@@ -255,6 +255,7 @@ class PlainLoopCheck(OpsCheck):
 
     def _after_step(self, optimizer: Optimizer | None, tensors: object) -> None:
         self._steps += 1
+        self.context.step = self._steps + 1
         self._awaits_model = False
         if self._open is not None:
             self._open.count_step(optimizer)

@@ -18,8 +18,8 @@ def for_run(run: Run) -> Check | None:
         from devicesafe._checks.precision.check import PrecisionCheck
 
         return PrecisionCheck(run)
-    if run.kind == "script" and run.context.config.audit != "never":
-        from devicesafe._checks.precision.lost_updates import PlainLoopCheck
+    if run.kind == "script" or (run.kind == "guard" and run.audit is not None):
+        from devicesafe._checks.precision.plain_loop import PlainLoopCheck
 
         return PlainLoopCheck(run)
     return None

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ MAX_ADDITIONS = 64  # whose addends are kept, of one update
 _ADDS = frozenset({"add", "radd", "iadd"})
 # The ops that add elements one by one, with the position and the name of their addends.
 _SCATTERS = {"index_put": (2, "values"), "put": (2, "source"), "index_add": (3, "source"), "scatter_add": (3, "src")}
+# The ops that may count millions of elements one by one, into a tensor of their own.
+_COUNTERS = frozenset({*_SCATTERS, "scatter", "scatter_reduce", "index_reduce", "histc", "histogram", "bincount"})
+_COUNTERS |= {"matmul", "mm", "mv", "bmm", "dot", "einsum"}
+MOST_COUNTED = 2**24  # by float32, in steps of one
 _MAY_WRAP = _ADDS | {"sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply", "pow", "square", "neg"}
 
 
@@ -51,6 +55,22 @@ class _Additions:
         return max(float(size) for size in self.sizes)
 
 
+@dataclasses.dataclass(frozen=True)
+class _LargeCount:
+    """One op that took more than 2^24 elements. A count that has stalled sits at exactly that number."""
+
+    op: str
+    line: str | None
+    has_stalled: Tensor
+
+    def warning(self) -> Event:
+        message = (
+            f"{self.op}() at {self.line} counts in float32, and has stopped at {MOST_COUNTED:,} within one update, so "
+            "its value is off. Count in int64, as torch.bincount does without weights, or in float64."
+        )
+        return metric_warning(Code.SUM_STALLED, message, "tm-float32-count-saturation")
+
+
 class Accumulation:
     """What is known about one metric's sums."""
 
@@ -58,6 +78,12 @@ class Accumulation:
         self.sampler = Sampler(FIRST_UPDATES)
         self._seen: dict[str, collections.deque[_Additions]] = {}
         self._checks = self._updates_at_check = 0
+        self._large_counts: collections.deque[_LargeCount] = collections.deque(maxlen=MAX_ADDITIONS)
+
+    def is_due(self, inputs: Iterable[object]) -> bool:
+        """Count an update, and return whether to watch it. A batch that is large enough to stall a count always is."""
+        is_chosen = self.sampler.step()
+        return is_chosen or any(isinstance(each, Tensor) and each.numel() > MOST_COUNTED for each in inputs)
 
     def watched(
         self, method: Callable[..., object], states: Callable[[], Mapping[str, Tensor]], emit: Callable[[Event], None]
@@ -73,9 +99,16 @@ class Accumulation:
                 result = method(*args, **kwargs)
             for name, additions in watch.additions.items():
                 self._seen.setdefault(name, collections.deque(maxlen=5)).append(additions)
+            self._large_counts += watch.large_counts
             return result
 
         return run
+
+    def check_large_counts(self) -> list[Event]:
+        """Tell of a count that has stalled inside one op. That waits for the device, if there was such an op."""
+        counts = [self._large_counts.popleft() for _ in range(len(self._large_counts))]
+        with suspended(hide_ops=True):
+            return [each.warning() for each in counts if each.has_stalled][:1]
 
     def check(self, states: Callable[[], Mapping[str, Tensor]], updates: int) -> list[Event]:
         """Look at the states after so many updates. That waits for the device, so not after each single update."""
@@ -154,6 +187,7 @@ class _Watch(FunctionMode):
         # Each state, and what is made from it, by its address. Holding them keeps the addresses from being used again.
         self._states = {devices.address(state): (name, state) for name, state in states.items() if _can_fail(state)}
         self.additions: dict[str, _Additions] = {}
+        self.large_counts: list[_LargeCount] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> object:
         func, kwargs = original_calls.restore(func, kwargs, sys._getframe(1))
@@ -169,7 +203,18 @@ class _Watch(FunctionMode):
                 if exact is not None:
                     self._compare(name, result, exact)
                 self._note(name, args, kwargs, result)
+        if name in _COUNTERS:
+            with suspended(hide_ops=True):
+                self._note_large_count(name, trees.tensors((args, kwargs)), trees.tensors(result)[:1])
         return result
+
+    def _note_large_count(self, name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+        if not results or results[0].dtype != torch.float32 or not _can_fail(results[0]):
+            return
+        if name in _SCATTERS and self._state_in(results[0]) is not None:  # `_judge` sees to that
+            return
+        if any(each.numel() > max(MOST_COUNTED, results[0].numel()) for each in inputs):
+            self.large_counts.append(_LargeCount(name, call_site.user_line(), (results[0] == MOST_COUNTED).any()))
 
     def _in_int64(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> object:
         dtypes = {value.dtype for value in args if isinstance(value, Tensor)}

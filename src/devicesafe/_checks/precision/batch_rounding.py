@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devicesafe._checks.precision.shared import can_be_read
 from devicesafe._core import trees
 from devicesafe._core.context import RunContext
 from devicesafe._core.dispatch.call import Call
 from devicesafe._core.dispatch.mode import OpMode, OpObserver, suspended
 from devicesafe._core.events import Code
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.placement import Memory, memory_of
 from devicesafe._core.sampling import Sampler
 from devicesafe._core.text import dtype_name

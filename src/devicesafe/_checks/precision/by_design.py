@@ -9,8 +9,8 @@ import traceback
 import torch
 from torch import Tensor
 
-from devicesafe._checks.precision.shared import can_be_read
 from devicesafe._core.dispatch.call import Call
+from devicesafe._core.finiteness import can_be_read
 
 _LARGEST = torch.finfo(torch.float16).max
 _STANDS_FOR_INFINITY = 1e8  # and larger numbers, such as the usual 1e9
@@ -67,13 +67,3 @@ def is_scaling_the_loss(call: Call) -> bool:
     return call.name == "aten::mul" and any(
         code.co_name == "scale" and code.co_filename.endswith("grad_scaler.py") for code in codes
     )
-
-
-def without_a_scalers_overflow(loss: Tensor) -> Tensor:
-    """Return the loss, with zero for an infinity that a GradScaler may have made. A NaN stays.
-
-    Lightning shows callbacks the scaled loss. That is float32, unless the loss is float16 and has a dimension.
-    """
-    if loss.dtype != torch.float16 or loss.dim() == 0 or loss.grad_fn is None or loss.grad_fn.name() != "MulBackward0":
-        return loss
-    return loss.detach().nan_to_num(math.nan, 0, 0)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from devicesafe._checks.precision.shared import can_be_read
 from devicesafe._core.compat import arithmetic
 from devicesafe._core.dispatch import copies
 from devicesafe._core.dispatch.call import Call, tensors_in
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.op_specs import spec_of
 from devicesafe._core.placement import HALVES, host_copy
 

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from devicesafe._checks.precision.shared import Emit, can_be_read, warning
+from devicesafe._checks.precision.shared import Emit, warning
 from devicesafe._core.dispatch.call import Call
 from devicesafe._core.dispatch.call_site import CallSite
 from devicesafe._core.events import Code
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.placement import HALVES, host_copy, memory_of
 from devicesafe._core.text import dtype_name
 

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from devicesafe._checks.precision.shared import Emit, can_be_read, checking, warning
-from devicesafe._core.dispatch.optimizer_steps import after_optimizer_steps
+from devicesafe._checks.precision.shared import Emit, warning
 from devicesafe._core.events import Code, Event
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.placement import HALVES
-from devicesafe._core.reports.stages import Work
-from devicesafe._core.run import Check, Run, runs_in_progress
 from devicesafe._core.text import dtype_name, percent
 
 WINDOW = 32  # steps
@@ -187,43 +185,3 @@ def _keeps_remainders(optimizer: Optimizer, weights: list[Tensor]) -> bool:
             if torch.allclose(state.to(weight), weight.detach(), rtol=0.02):
                 return True
     return False
-
-
-class PlainLoopCheck(Check):
-    """The one check of 16-bit training that needs no trainer's hooks, for `devicesafe run`."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._lost_updates = LostUpdates(self._emit)
-        self._device: torch.device | None = None  # of the 16-bit weights, once there are some
-        run.hold(after_optimizer_steps(self._after_optimizer))
-
-    def finish(self, work: Work) -> None:
-        with checking(self.context):
-            self._lost_updates.judge(SHORTEST_WINDOW)
-
-    def _after_optimizer(self, optimizer: Optimizer) -> None:
-        if self._lost_updates.is_done_with(optimizer) or not self.context.has_check("precision"):
-            return
-        if runs_in_progress("stage", "script")[0] is not self.run:  # a trainer's callback has its own check
-            return
-        with checking(self.context):
-            if self._device is None:
-                self._emit_gaps(optimizer)
-            self._lost_updates.after_step(optimizer)
-            self._lost_updates.judge()
-
-    def _emit_gaps(self, optimizer: Optimizer) -> None:
-        weights = (each for group in optimizer.param_groups for each in group["params"])
-        if (narrow := next((each for each in weights if each.dtype in HALVES), None)) is not None:
-            self._device = narrow.device
-            message = (
-                f"This loop trains {dtype_name(narrow.dtype)} weights. It is checked for lost updates, but not for "
-                "overflow, stalled totals or spoiled constants: those checks need the Trainer of Lightning, Composer "
-                "or transformers."
-            )
-            self._emit(warning(Code.PRECISION_NOT_CHECKED, "script", message))
-
-    def _emit(self, event: Event) -> None:
-        if not self.context.ignores_path(event.subject):
-            self.context.record(dataclasses.replace(event, device=str(self._device or "any")))

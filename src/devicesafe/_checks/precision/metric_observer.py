@@ -50,7 +50,7 @@ class PrecisionObserver(MetricObserver):
         if call.phase == "compute":
             return None
         adapter = self.adapter
-        if call.phase != "forward" and self._sums.sampler.step() and not adapter.traits.has_parameters:
+        if call.phase != "forward" and self._sums.is_due(call.inputs) and not adapter.traits.has_parameters:
             call.method = self._sums.watched(call.method, adapter.tensor_states, lambda event: self._emit([event]))
         if _this_thread.is_in_a_call or (true_values := _true_values_for(call)) is None:
             return None
@@ -86,6 +86,7 @@ class PrecisionObserver(MetricObserver):
 
     def before_compute(self) -> None:
         adapter = self.adapter
+        self._emit(self._sums.check_large_counts())
         if not adapter.options.computes_per_batch and not isinstance(self._limits.limit, float32_limits.Stall):
             self._emit(self._sums.check(adapter.tensor_states, adapter.update_count))
 

@@ -8,15 +8,15 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from devicesafe._checks.precision import by_design, constants, lost_updates, non_finite
-from devicesafe._checks.precision.non_finite import Losses
+from devicesafe._checks.precision import constants, lost_updates, non_finite
 from devicesafe._checks.precision.op_observer import StepObserver
-from devicesafe._checks.precision.shared import can_be_read, checking, warning
+from devicesafe._checks.precision.shared import checking, warning
 from devicesafe._checks.precision.totals import Totals
 from devicesafe._core import trees
 from devicesafe._core.compat import devices
 from devicesafe._core.dispatch.optimizer_steps import after_optimizer_steps
 from devicesafe._core.events import Code, Event
+from devicesafe._core.finiteness import SEARCHES, can_be_read, without_a_scalers_overflow
 from devicesafe._core.placement import HALVES
 from devicesafe._core.run import Run, Step
 from devicesafe._core.sampling import Sampler
@@ -28,21 +28,20 @@ MAX_FIRST_BATCHES = 256  # for a run whose optimizer's steps call no hook
 FIRST_SECONDS = 10.0  # that the batches of those steps may spend, where gradients are accumulated
 SHARE_OF_BUDGET = 0.25  # that later steps may take, so that the other checks keep theirs
 LEAST_SECONDS = 0.1  # that a later step is reckoned to cost, so that short runs have none
-SEARCHES = 2  # steps that are watched because a loss was not finite
 
 
 class StepMonitor:
-    """Watches the first steps, the last batch of some epochs, and a sample. A stage without 16 bits stops at its first.
+    """Watches the first steps, the last batch of some epochs, and a sample. Other steps wait for no device.
 
-    Other steps wait for no device. Their losses are kept, and read at the next watched step.
+    A stage without 16 bits stops at its first, unless a loss is not finite, or `audit_budget` is 1.
     """
 
     def __init__(self, run: Run) -> None:
-        assert run.model is not None and run.device is not None
+        assert run.model is not None and run.device is not None and run.finiteness is not None
         self._run, self._context, self._model, self._device = run, run.context, run.model, run.device
         self._non_finite = non_finite.NonFinite(self._emit)
         self._lost_updates = lost_updates.LostUpdates(self._emit, self._name_of)
-        self._losses = Losses()
+        self._finiteness = run.finiteness
         self._originals: dict[str, Tensor] = {}
         self._uses_16_bits = False
         # Each of these is by whether the batch is for training.
@@ -71,8 +70,6 @@ class StepMonitor:
     def finish(self) -> None:
         if self._uses_16_bits and self._context.has_check("precision"):
             with checking(self._context):
-                self._losses.read()
-                self._emit_unseen()
                 self._lost_updates.judge(lost_updates.SHORTEST_WINDOW)
 
     # ---- one batch -------------------------------------------------------------------------------------------------
@@ -108,14 +105,16 @@ class StepMonitor:
         is_chosen = sampler.step()
         if sampler.steps == 1:
             return True
-        if not self._uses_16_bits or self._non_finite.has_warned:
+        if self._non_finite.has_warned or self._finiteness.is_told:
             return False
+        if self._finiteness.losses.step is not None and self._searches < SEARCHES:
+            self._searches += 1
+            return True
+        if not self._uses_16_bits:
+            return self._context.config.audit_budget == 1
         if step.is_training and self._optimizer_steps < FIRST_STEPS and sampler.steps <= MAX_FIRST_BATCHES:
             if sampler.steps <= FIRST_STEPS or self._spent < FIRST_SECONDS:
                 return True
-        if self._losses.first_bad_batch is not None and self._searches < SEARCHES:
-            self._searches += 1
-            return True
         if step.is_last():
             return self._last_batches[step.is_training].step() or self._fits_budget()
         return is_chosen and self._fits_budget()
@@ -136,24 +135,25 @@ class StepMonitor:
         angles = constants.Angles(self._model, self._originals, self._emit)
         observer = StepObserver(self._run.sites, self._non_finite, totals, angles, self._flush_warnings)
         observer.has_met_16_bits = self._uses_16_bits
+        observer.reads_all = self._searches > 0 or self._context.config.audit_budget == 1
         return observer
 
     def on_loss(self, loss: object) -> None:
-        observer, batch = self._observer, self._samplers[True].steps
-        if self._non_finite.has_warned or not (self._uses_16_bits or (observer and observer.has_met_16_bits)):
+        observer = self._observer
+        if observer is None or not (observer.has_met_16_bits or observer.reads_all) or is_capturing():
             return
-        if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point() or is_capturing():
-            return
-        if observer is None:
-            self._losses.add(batch, by_design.without_a_scalers_overflow(loss))
+        if not isinstance(loss, Tensor) or not can_be_read(loss) or loss.numel() != 1:
             return
         with checking(self._context):
-            self._non_finite.blame([loss], "The loss is not finite.")
-            loss = by_design.without_a_scalers_overflow(loss)
-            self._losses.add(batch, loss)
-            if non_finite.nonfinite_kind(loss) is not None:  # else the backward pass would get the blame
-                self._losses.read()
-                self._emit_unseen()
+            first, step = self._finiteness.losses.step, self._context.step
+            harm = f"The loss of training step {step:,} is not finite."
+            if first is not None and first < step:
+                harm = f"That is in step {step:,}. The loss of training step {first:,} was the first that was not finite."
+            self._finiteness.is_told |= self._non_finite.blame([loss], harm)
+            if non_finite.nonfinite_kind(without_a_scalers_overflow(loss)) is not None:
+                self._finiteness.read()
+                self._finiteness.tell()
+                self._non_finite.has_warned = True  # or the backward pass would get the blame
 
     def _flush_warnings(self) -> None:
         assert self._observer is not None
@@ -161,14 +161,14 @@ class StepMonitor:
         if not self._uses_16_bits:
             self._has_optimizer_hook = False
             self._optimizer_hook.close()
-            return
+            if not self._observer.reads_all:
+                return
         with checking(self._context):
             self._observer.totals.flush_warnings()
-            self._non_finite.blame(self._model.parameters(), "It has reached the weights, so training is lost.")
+            harm = f"It has reached the weights in training step {self._context.step:,}, so training is lost."
+            self._finiteness.is_told |= self._non_finite.blame(self._model.parameters(), harm)
             self._non_finite.flush_warnings()
-            self._losses.read()
-            if self._searches >= SEARCHES:
-                self._emit_unseen()
+            self._finiteness.read()
             self._lost_updates.judge()
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
@@ -186,20 +186,6 @@ class StepMonitor:
         context = self._context
         if not (context.ignores_path(event.subject) or (event.op is not None and context.rules.ignores(event.op))):
             context.record(dataclasses.replace(event, device=str(self._device)))
-
-    def _emit_unseen(self) -> None:
-        if self._losses.first_bad_batch is None or self._non_finite.has_warned:
-            return
-        self._non_finite.has_warned = True
-        weights = ((name, each) for name, each in self._model.named_parameters() if can_be_read(each))
-        spoiled = next((name for name, each in weights if non_finite.nonfinite_kind(each) is not None), None)
-        state = "The weights are still finite" if spoiled is None else f"Weights such as {spoiled} are no longer finite"
-        message = (
-            f"The loss of training batch {self._losses.first_bad_batch:,} was not finite, in a run that uses 16 bits. "
-            f"{state}. The op at fault was not seen. To have it named, run again without torch.compile and with "
-            "DeviceSafe(audit_budget=1), which looks at every step."
-        )
-        self._emit(warning(Code.LOSS_NOT_FINITE, "model", message))
 
     def _emit_unreadable(self) -> None:
         narrow = next((each.dtype for each in self._model.parameters() if each.dtype in HALVES), None)

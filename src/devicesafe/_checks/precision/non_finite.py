@@ -18,10 +18,11 @@ from torch import Tensor
 from devicesafe._checks.precision import by_design
 from devicesafe._checks.precision.causes import Cause, Roundings
 from devicesafe._checks.precision.overflows import Overflows
-from devicesafe._checks.precision.shared import Emit, can_be_read, warning
+from devicesafe._checks.precision.shared import Emit, warning
 from devicesafe._core.dispatch.call import Call, leaves, tensors_in
 from devicesafe._core.dispatch.call_site import CallSite
 from devicesafe._core.events import Code, Event
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.op_specs import spec_of
 from devicesafe._core.placement import HALVES, Memory, memory_of
 from devicesafe._core.text import dtype_name
@@ -66,6 +67,7 @@ class _Origin:
     was_masked: bool  # its inputs held infinities that are by design
     is_mask: bool
     cause: Cause
+    uses_16_bits: bool  # whether the run does
 
     def explain(self, harm: str) -> Event:
         what = "makes NaN" if self.made == "NaN" else "gives infinity"
@@ -83,6 +85,8 @@ class _Origin:
     def _cure(self) -> str:
         if self.was_masked:
             return "Look for a row that is masked whole."
+        if not self.uses_16_bits:
+            return "Lower the learning rate, or guard the op against such inputs."
         if self.cause == "the program":
             return "float32 would give the same, so 16 bits are not the cause. Guard the op against such inputs."
         if self.cause == "its inputs":
@@ -112,6 +116,7 @@ class NonFinite:
         self._overflows = Overflows(emit)
         self._roundings = Roundings()
         self._nan_number: tuple[_Origin, str] | None = None  # to tell of when the step ends, unless it is dealt with
+        self.uses_16_bits = False  # as far as has been seen
         self.has_warned = False  # of harm; what follows from it is not told again
 
     def forget(self) -> None:
@@ -153,7 +158,7 @@ class NonFinite:
                 if origin.site.phase == site.phase == "forward" and is_from_16_bits:
                     where = "Its result" if is_new else f"A number computed from it at {site.line}"
                     self._nan_number = self._nan_number or (origin, f"{where} is NaN.")
-        if site.phase == "forward":
+        if site.phase == "forward" and self.uses_16_bits:
             self._roundings.note(call, outputs)
 
     def note_use(self, call: Call) -> None:
@@ -190,17 +195,21 @@ class NonFinite:
         self._made += 1
         largest, was_masked = max(filter(math.isfinite, sizes), default=0.0), math.inf in sizes
         is_mask = made != "NaN" and by_design.makes_a_mask(call)
-        cause: Cause = self._roundings.cause_of(call) if site.phase == "forward" and not was_masked else "its dtype"
-        return _Origin(self._made, call.name, site, subject, made, dtype, largest, was_masked, is_mask, cause)
+        cause: Cause = "its dtype"
+        if site.phase == "forward" and not was_masked and self.uses_16_bits:
+            cause = self._roundings.cause_of(call)
+        facts = (made, dtype, largest, was_masked, is_mask, cause, self.uses_16_bits)
+        return _Origin(self._made, call.name, site, subject, *facts)
 
-    def blame(self, tensors: Iterable[Tensor], harm: str) -> None:
-        """Name the op at fault if one of these, which must stay finite, is not."""
+    def blame(self, tensors: Iterable[Tensor], harm: str) -> bool:
+        """Name the op at fault if one of these, which must stay finite, is not. Return whether it was named."""
         if self.has_warned or not self._origins:
-            return
+            return False
         found = [(self._origins.get(memory_of(each)), each) for each in tensors if can_be_read(each)]
         origins = [origin for origin, each in found if origin is not None and nonfinite_kind(each) is not None]
         if origins:
             self._tell(min(origins, key=lambda origin: origin.order), harm)
+        return bool(origins)
 
     def _tell(self, origin: _Origin, harm: str) -> None:
         if not self.has_warned:
@@ -234,39 +243,3 @@ def _part_for(call: Call, output: Tensor) -> Call:
         return call
     args = tuple(value[index : index + 1] if isinstance(value, list) else value for value in call.args)
     return Call(call.op, args, call.kwargs)
-
-
-MAX_KEPT = 256  # losses, after which they are reduced on their device to one number
-
-
-class Losses:
-    def __init__(self) -> None:
-        self.first_bad_batch: int | None = None  # as far as the losses have been read
-        self._kept: list[tuple[int, Tensor]] = []
-        self._earlier: Tensor | None = None  # the first bad batch among those that are no longer kept, or infinity
-
-    def add(self, batch: int, loss: Tensor) -> None:
-        if self.first_bad_batch is not None:
-            return
-        if loss.is_cpu:  # reading it waits for nothing
-            self.first_bad_batch = None if math.isfinite(loss.detach()) else batch
-            return
-        if len(self._kept) >= MAX_KEPT or (self._kept and self._kept[-1][0] + 1 != batch):
-            self._reduce()
-        self._kept.append((batch, loss.detach().clone()))  # the step's own tensor may be written to again
-
-    def _reduce(self) -> None:
-        """Reduce the kept losses, which are those of consecutive batches."""
-        kept, self._kept = self._kept, []
-        values = torch.stack([loss.reshape(()) for _, loss in kept])
-        batches = torch.arange(kept[0][0], kept[-1][0] + 1, dtype=torch.float32, device=values.device)
-        first = batches.masked_fill(values.isfinite(), math.inf).min()
-        self._earlier = first if self._earlier is None else torch.minimum(self._earlier, first)
-
-    def read(self) -> None:
-        """Bring `first_bad_batch` up to date. That waits for the device."""
-        if self._kept:
-            self._reduce()
-        earlier, self._earlier = self._earlier, None
-        if self.first_bad_batch is None and earlier is not None and math.isfinite(first := float(earlier)):
-            self.first_bad_batch = int(first)

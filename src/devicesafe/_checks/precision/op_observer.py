@@ -9,32 +9,33 @@ from torch import Tensor
 
 from devicesafe._checks.precision.constants import Angles
 from devicesafe._checks.precision.non_finite import NonFinite, values_among
-from devicesafe._checks.precision.shared import can_be_read
 from devicesafe._checks.precision.totals import Addition, Totals
 from devicesafe._core.compat import arithmetic
 from devicesafe._core.dispatch.call import Call, tensors_in
 from devicesafe._core.dispatch.call_site import CallSite, CallSiteTracker
 from devicesafe._core.dispatch.mode import SECONDS_PER_OP, OpObserver
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.op_specs import spec_of
 from devicesafe._core.placement import HALVES
 from devicesafe._core.torch_state import is_capturing
 
 
 class StepObserver(OpObserver):
-    """Until it meets a 16-bit tensor it reads nothing. `flush` is called each time that its mode is left."""
+    """Until it meets a 16-bit tensor it reads nothing, unless it `reads_all`. `flush` is called on each exit."""
 
     def __init__(
         self, sites: CallSiteTracker, non_finite: NonFinite, totals: Totals, angles: Angles, flush: Callable[[], None]
     ) -> None:
         self._sites, self._non_finite, self.totals, self._angles, self._flush = sites, non_finite, totals, angles, flush
-        self.has_met_16_bits = False
+        self.has_met_16_bits = self.reads_all = False
         self._additions: dict[int, Addition | None] = {}  # by the id of a call that is running
 
     def wants(self, call: Call) -> bool:
         if not self.has_met_16_bits:
             dtypes = [call.kwargs.get("dtype"), *(tensor.dtype for tensor in call.tensors)]
             self.has_met_16_bits = any(dtype in HALVES for dtype in dtypes)
-        return self.has_met_16_bits and not is_capturing()
+        self._non_finite.uses_16_bits = self.has_met_16_bits
+        return (self.has_met_16_bits or self.reads_all) and not is_capturing()
 
     def on_skipped(self, name: str, why: str) -> None:
         self.has_met_16_bits = self.has_met_16_bits or arithmetic.is_autocast_enabled()  # its loss can still be read

@@ -10,9 +10,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from devicesafe._checks.precision.shared import Emit, can_be_read
+from devicesafe._checks.precision.shared import Emit
 from devicesafe._core.dispatch.call import Call
 from devicesafe._core.events import Event
+from devicesafe._core.finiteness import can_be_read
 from devicesafe._core.placement import Memory, memory_of
 
 _SATURATING = ("tanh", "sigmoid", "erf", "hardsigmoid", "hardtanh", "clamp")

@@ -6,13 +6,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
 from devicesafe._core.compat import arithmetic
 from devicesafe._core.context import RunContext
 from devicesafe._core.dispatch.mode import suspended
 from devicesafe._core.events import Code, Event
-from devicesafe._core.placement import HALVES, is_plain
 
 Emit = Callable[[Event], None]
 
@@ -25,13 +23,6 @@ def warning(code: Code, subject: str, message: str, op: str | None = None, rule:
 def metric_warning(code: Code, message: str, rule: str | None = None) -> Event:
     """Do the same for a metric, whose path is filled in too."""
     return warning(code, "", message, rule=rule)
-
-
-def can_be_read(tensor: object) -> bool:
-    """Return whether this is an ordinary floating tensor with values, on a device that holds them now."""
-    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
-        return False
-    return tensor.dtype in (*HALVES, torch.float32, torch.float64) and is_plain(tensor)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def for_run(run: Run) -> Check | None:
-    if run.trainer is None or run.trainer.world_size == 1:
+    if run.framework != "lightning" or run.trainer.world_size == 1:
         return None
     from devicesafe._checks.ranks.check import RanksCheck
 

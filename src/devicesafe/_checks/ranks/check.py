@@ -8,7 +8,7 @@ from devicesafe._checks.ranks import compat
 from devicesafe._checks.ranks.logged_values import LoggedValues
 from devicesafe._checks.ranks.padding import Padding, repeats_of_loader
 from devicesafe._checks.ranks.row_proof import LoadersTensors
-from devicesafe._core.compat import distributed
+from devicesafe._core.compat import distributed, lightning_results
 from devicesafe._core.events import Code
 from devicesafe._core.run import Check, Pairs, Run
 
@@ -22,7 +22,7 @@ class RanksCheck(Check):
         self._logs = self._watch_logged_values() if distributed.is_distributed() else None
 
     def _watch_logged_values(self) -> LoggedValues | None:
-        if not compat.is_as_expected(self.run.trainer):
+        if not lightning_results.is_as_expected(self.run.trainer):
             message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
             self.context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", message)
             return None

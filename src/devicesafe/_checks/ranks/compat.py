@@ -8,25 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-UPDATE, READ = "update_metrics", "_get_cache"  # a collection's methods that take a logged value, and give a reduced one
-
-
-def collections(trainer: Any) -> list[Any]:
-    loops = (
-        trainer.fit_loop.epoch_loop,
-        trainer.fit_loop.epoch_loop.val_loop,
-        trainer.validate_loop,
-        trainer.test_loop,
-    )
-    return [loop._results for loop in loops]
-
-
-def is_as_expected(trainer: Any) -> bool:
-    try:
-        return all(hasattr(each, name) for each in collections(trainer) for name in (UPDATE, READ, "valid_items"))
-    except AttributeError:
-        return False
-
 
 def is_synced(item: Any) -> bool:
     """Return whether the item is a tensor that is reduced over all ranks."""

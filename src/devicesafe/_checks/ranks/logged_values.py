@@ -18,23 +18,17 @@ from torch import Tensor
 from devicesafe._checks.ranks import compat, row_proof
 from devicesafe._checks.ranks.padding import Padding
 from devicesafe._checks.ranks.second_states import Repeats
-from devicesafe._core.compat import distributed
+from devicesafe._core.compat import distributed, lightning_results
 from devicesafe._core.context import RunContext
 from devicesafe._core.dispatch import call_site
 from devicesafe._core.dispatch.mode import suspended
 from devicesafe._core.events import Code, recording
 from devicesafe._core.metrics import sync
-from devicesafe._core.patches import Patch
 from devicesafe._core.sampling import Sampler
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_RESULTS = Patch(
-    what="The trainer's collections of logged results",
-    when="a Lightning stage has several ranks",
-    why="To see what `self.log` reduces",
-)
 Read = Callable[[Any, bool], object]
 
 
@@ -67,10 +61,10 @@ class LoggedValues:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for results in compat.collections(self._trainer):
+            for results in lightning_results.collections(self._trainer):
                 update, read = functools.partial(self._update, results), functools.partial(self._read, results)
-                stack.enter_context(_RESULTS.method_replaced(results, compat.UPDATE, update))
-                stack.enter_context(_RESULTS.method_replaced(results, compat.READ, read))
+                stack.enter_context(lightning_results.PATCH.method_replaced(results, lightning_results.UPDATE, update))
+                stack.enter_context(lightning_results.PATCH.method_replaced(results, lightning_results.READ, read))
             yield
 
     def _emit(self, item: Any, code: Code, message: str) -> None:

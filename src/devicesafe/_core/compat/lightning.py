@@ -136,5 +136,10 @@ def allow_logging(module: torch.nn.Module, names: Mapping[int, str] | None) -> N
             vars(each)["_metric_attributes"] = names
 
 
+def is_tuning(trainer: Any) -> bool:
+    """Return whether this `fit` is the Tuner's, which ends after its trials."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
 def is_csv_logger(logger: object) -> bool:
     return any(cls.__name__ == "CSVLogger" and cls.__module__.endswith(".csv_logs") for cls in type(logger).__mro__)

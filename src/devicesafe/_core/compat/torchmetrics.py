@@ -23,14 +23,14 @@ IS_INSTALLED = sys.modules.get("torchmetrics") is not None or importlib.util.fin
 
 if TYPE_CHECKING or IS_INSTALLED:
     from torchmetrics import Metric, MetricCollection
-    from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
+    from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean, dim_zero_sum
     from torchmetrics.utilities.distributed import gather_all_tensors
 else:
     Metric = type("Metric", (torch.nn.Module,), {})
     MetricCollection = type("MetricCollection", (torch.nn.Module,), {})
-    dim_zero_cat = dim_zero_mean = gather_all_tensors = None
+    dim_zero_cat = dim_zero_mean = dim_zero_sum = gather_all_tensors = None
 
-__all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "gather_all_tensors"]
+__all__ = ["Metric", "MetricCollection", "dim_zero_cat", "dim_zero_mean", "dim_zero_sum", "gather_all_tensors"]
 
 RELEASE = Version(sys.modules["torchmetrics"].__version__).release[:2] if IS_INSTALLED else ()
 

@@ -98,6 +98,15 @@ def log(trainer: Any, logger: Any, values: dict[str, float]) -> None:
     logger.on_log(trainer.args, trainer.state, trainer.control, logs=values, **extras)
 
 
+def tries_a_smaller_batch(trainer: Any, error: BaseException | None) -> bool:
+    """Return whether `auto_find_batch_size` is about to take this error for a batch that was too large."""
+    if not trainer.args.auto_find_batch_size or not trainer.is_in_train or not isinstance(error, Exception):
+        return False
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    return should_reduce_batch_size(error) and trainer._train_batch_size > 1
+
+
 def is_last_step(trainer: Any) -> bool:
     """Return whether the batch in hand ends an epoch, or belongs to the run's last step."""
     gradients = getattr(getattr(trainer, "accelerator", None), "gradient_state", None)

@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 
 from devicesafe._core.compat import autograd, devices, modules
 from devicesafe._core.dispatch.call import Call
+from devicesafe._core.events.event import LayerPath
 
 StepPhase = Literal["forward", "backward", "optimizer"]
 
@@ -217,7 +218,15 @@ class CallSiteTracker:
             module = _owner_of(site.identity(call), roots)
         if module is None:
             return site.label
-        return next((path for root in roots if (path := path_of(module, root))), type(module).__name__)
+        return _named(module, next((path for root in roots if (path := path_of(module, root))), None))
+
+
+def _named(module: nn.Module, path: str | None) -> str:
+    if not path:
+        return type(module).__name__
+    name = LayerPath(path)
+    name.layer = type(module).__name__
+    return name
 
 
 def _owner_of(address: int, roots: list[nn.Module]) -> nn.Module | None:
@@ -236,7 +245,7 @@ def name_of(tracker: CallSiteTracker, site: CallSite, model: nn.Module | None, c
     if site.phase != "backward" or site.module is not None or node is None or site.label != node.name():
         return tracker.name(site, call)
     if model is not None and (owner := _owner_of_parameters(node, model)) is not None:
-        return path_of(owner, model) or type(owner).__name__
+        return _named(owner, path_of(owner, model))
     return "backward of " + re.sub(r"Backward\d*$", "", node.name())
 
 

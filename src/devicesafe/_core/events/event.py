@@ -44,6 +44,13 @@ class Code(enum.Enum):
     OP_REFUSED = "fault", "op-refused"
     LAYER_NOT_REGISTERED = "fault", "layer-not-registered"
 
+    MONITORED_VALUE_OFF = "precision", "monitored-value-off"
+    MEAN_OF_BATCHES = "precision", "mean-of-batches"
+    PASSES_MIXED = "precision", "passes-mixed"
+    LOSS_TARGETS_ROUNDED = "precision", "loss-targets-rounded"
+    EVAL_LOSS_UNWEIGHTED = "precision", "eval-loss-unweighted"
+    LOSS_MISSCALED = "precision", "loss-misscaled"
+    BAD_LOSS_HIDDEN = "precision", "bad-loss-hidden"
     FLOAT64_NARROWED = "precision", "float64-narrowed"
     CONSTANTS_ROUNDED = "precision", "constants-rounded"
     BATCH_ROUNDED = "precision", "batch-rounded"
@@ -61,6 +68,7 @@ class Code(enum.Enum):
     OVERFLOW = "precision", "overflow"
     MADE_NAN = "precision", "made-nan"
     LOSS_NOT_FINITE = "precision", "loss-not-finite"
+    WEIGHTS_NOT_FINITE = "precision", "weights-not-finite"
     TOTAL_STALLED = "precision", "total-stalled"
     UPDATES_LOST = "precision", "updates-lost"
     CONSTANT_SPOILED = "precision", "constant-spoiled"
@@ -91,6 +99,7 @@ class Code(enum.Enum):
     METRIC_NOT_WRAPPED = "unchecked", "metric-not-wrapped"
     PRECISION_NOT_CHECKED = "unchecked", "precision-not-checked"
     LOGS_NOT_CHECKED = "unchecked", "logs-not-checked"
+    MEAN_NOT_CHECKED = "unchecked", "mean-not-checked"
     FEW_REPEATS_COUNTED = "unchecked", "few-repeats-counted"
     METRIC_AS_STOCK = "unchecked", "metric-as-stock"
     FUNCTION_IS_LOSS = "unchecked", "function-is-loss"
@@ -158,6 +167,12 @@ class Details:
     reproducer: Reproducer | None = None
 
 
+class LayerPath(str):
+    """A module's path, which tells an event the module's class too."""
+
+    layer: str | None = None
+
+
 class EventKey(NamedTuple):
     kind: Kind
     subject: str
@@ -172,6 +187,7 @@ class Event:
 
     `subject` is the metric's or the module's path, `op` a name such as `aten::cumsum`, and `rule` a catalogue id.
     `code` is a stable name for what the message says, such as `op-repaired`. `details` is what an audit measured.
+    If known, `layer` is the module's class, and a warning first came `during` a stage, in a training `step`.
     """
 
     kind: Kind
@@ -183,6 +199,9 @@ class Event:
     count: int = 1
     code: str = ""
     details: Details | None = dataclasses.field(default=None, compare=False, repr=False)
+    layer: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    during: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    step: int | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(
@@ -195,7 +214,8 @@ class Event:
         rule: str | None = None,
         details: Details | None = None,
     ) -> Event:
-        return cls(code.kind, subject, op, rule, str(device), message, code=code.text, details=details)
+        layer = subject.layer if isinstance(subject, LayerPath) else None
+        return cls(code.kind, str(subject), op, rule, str(device), message, 1, code.text, details, layer)
 
     @property
     def key(self) -> EventKey:
@@ -209,9 +229,12 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that a line of the log has."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "details"}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
+        known = {"layer": self.layer, "during": self.during, "step": self.step}
+        return fields | {name: value for name, value in known.items() if value is not None}
 
     def __str__(self) -> str:
         times = f" ({self.count} times)" if self.count > 1 else ""
         code = f" [{self.code}]" if self.code else ""
-        return escape_controls(f"[{self.kind}] {self.subject}: {self.message}{times}{code}")
+        layer = f" ({self.layer})" if self.layer else ""
+        return escape_controls(f"[{self.kind}] {self.subject}{layer}: {self.message}{times}{code}")

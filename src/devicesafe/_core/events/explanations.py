@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from devicesafe._core import toml
@@ -12,7 +13,10 @@ from devicesafe._core.events.event import Code, Kind
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """An `unchecked` event `is_caveat` if it leaves out work that a stage's coverage does not count."""
+    """An `unchecked` event `is_caveat` if it leaves out work that a stage's coverage does not count.
+
+    With `shows_message`, a summary repeats the event's own message, which has the figures.
+    """
 
     code: str
     kind: Kind
@@ -20,6 +24,12 @@ class Explanation:
     meaning: str
     action: str
     is_caveat: bool = False
+    shows_message: bool = False
+    action_in_first_step: str | None = None
+
+    def action_after(self, steps: Sequence[int | None]) -> str:
+        """Say what to do about events that first came in these steps."""
+        return (self.action_in_first_step if set(steps) == {1} else None) or self.action
 
 
 @functools.cache
@@ -32,6 +42,11 @@ def by_code() -> dict[str, Explanation]:
 def of(code: str) -> Explanation | None:
     """Return None for the code of a later release, and for an event of log format 1, which has none."""
     return by_code().get(code)
+
+
+def is_unresolved(kind: str, code: str) -> bool:
+    """Return whether the event says that a result may be wrong, and not that something was worked around."""
+    return kind in ("fault", "precision") and code != Code.FLOAT64_NARROWED.text
 
 
 def is_caveat(code: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from devicesafe._core.compat import distributed
 from devicesafe._core.events.event import LEVELS, Event, EventKey
+from devicesafe._core.terminal import clear_of_progress_bars
 
 logger = logging.getLogger("devicesafe")
 
@@ -54,6 +55,8 @@ for_every_event: list[Sink] = []  # of this process, in any thread
 _listeners: list[tuple[int, Sequence[Sink]]] = []  # the sinks that get each thread's events
 # Only rank 0 prints, so the others leave their warnings here.
 _for_rank_0 = distributed.Mailbox("warnings")
+_stage_tallies: list[Tally] = []  # each stage shows its warnings, even those that an earlier one has had
+_routine_shown: set[str] = set()
 _summarised: set[EventKey] = set()
 _other_ranks: dict[EventKey, tuple[Event, set[int]]] = {}  # on rank 0, the other ranks that have had each warning
 
@@ -69,6 +72,7 @@ def events(clear: bool = False) -> list[Event]:
         found = _process.events()
         if clear:
             _process.clear()
+            _routine_shown.clear()
     return found
 
 
@@ -94,12 +98,24 @@ def listening(sinks: Sequence[Sink]) -> Iterator[None]:
             _listeners[:] = [each for each in _listeners if each is not run]
 
 
+@contextlib.contextmanager
+def showing_warnings_again(tally: Tally) -> Iterator[None]:
+    """Log each warning that is new to this tally, during the block."""
+    _stage_tallies.append(tally)
+    try:
+        yield
+    finally:
+        _stage_tallies.remove(tally)
+
+
 def record(event: Event, sinks: Sequence[Sink] = ()) -> None:
     """Count one occurrence in the process, in `sinks` and in this thread's runs, and log it if it is the first."""
     thread = threading.get_ident()
     with lock:
         is_new = event.key not in _process
         listeners = [sink for owner, each in _listeners if owner == thread for sink in each]
+        if event.is_warning and not is_new:
+            is_new = any(tally in listeners and event.key not in tally for tally in _stage_tallies)
         entries = [sink.entry_for(event) for sink in dict.fromkeys([_process, *for_every_event, *sinks, *listeners])]
         for entry in entries:
             entry.count += 1
@@ -111,8 +127,18 @@ def record(event: Event, sinks: Sequence[Sink] = ()) -> None:
 
 
 def _log(event: Event) -> None:
-    rank, level = distributed.global_rank(), LEVELS[event.kind]
-    logger.log(level if rank == 0 else logging.DEBUG, "devicesafe %s", str(event))
+    level = LEVELS[event.kind] if distributed.global_rank() == 0 else logging.DEBUG
+    if not event.is_warning:  # the first line of a sort says it all, and the summary names the others' subjects
+        sort = event.kind if event.kind == "upcast" else event.code
+        level = logging.DEBUG if sort in _routine_shown else level
+        _routine_shown.add(sort)
+    _show(level, f"devicesafe {event}")
+
+
+def _show(level: int, line: str) -> None:
+    if logger.isEnabledFor(level):
+        with clear_of_progress_bars():
+            logger.log(level, "%s", line)
 
 
 def log_other_ranks() -> None:
@@ -122,7 +148,7 @@ def log_other_ranks() -> None:
     for rank, fields in _for_rank_0.receive():
         event = Event(**fields)
         if event.key not in _process and event.key not in _other_ranks:
-            logger.log(LEVELS[event.kind], "devicesafe on rank %d: %s", rank, str(event))
+            _show(LEVELS[event.kind], f"devicesafe on rank {rank}: {event}")
         _other_ranks.setdefault(event.key, (event, set()))[1].add(rank)
 
 

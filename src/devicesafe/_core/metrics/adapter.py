@@ -138,6 +138,9 @@ class MetricObserver:
     def after_call(self, call: MetricCall) -> None:
         """Take note of a call that has returned."""
 
+    def on_result(self, phase: MetricPhase, args: Args, kwargs: Kwargs, result: object) -> None:
+        """Take note of what the caller of a `forward`, a `compute` or a function gets, be it exact or stock's."""
+
     def after_stock_call(self, call: MetricCall, where: str) -> None:
         """Take note of a function's call that was left as in stock, because it was made `where` it was."""
 
@@ -231,6 +234,11 @@ class MetricAdapter:
     def notify(self, hook: Callable[[MetricObserver], T | None]) -> dict[str, T]:
         """Call a hook of each observer, and return the answers that are not None, by the check's name."""
         return self.options.context.call_each(self.observers, hook)
+
+    def hand_over(self, phase: MetricPhase, args: Args, kwargs: Kwargs, result: T) -> T:
+        """Show the observers a result on its way to the caller, and return it."""
+        self.notify(lambda observer: observer.on_result(phase, args, kwargs, result))
+        return result
 
     def emit(self, code: Code, device: object, message: str, op: str | None = None, rule: str | None = None) -> None:
         self.options.context.emit(code, self.options.path, device, message, op, rule)

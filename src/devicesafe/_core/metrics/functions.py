@@ -68,10 +68,13 @@ class FunctionCalls:
         device, requires_grad, has_network = survey((*args, *kwargs.values()) if kwargs else args)
         if has_network:
             return self.as_stock(Code.FUNCTION_HAS_NETWORK, "it is given a network, whose dtype is yours", args, kwargs)
-        needs_gradient = requires_grad and torch.is_grad_enabled()
+        adapter = self._adapter_on(device)
+        result = self._result(adapter, requires_grad and torch.is_grad_enabled(), args, kwargs)
+        return adapter.hand_over("call", args, kwargs, result)
+
+    def _result(self, adapter: MetricAdapter, needs_gradient: bool, args: Args, kwargs: Kwargs) -> object:
         if self._may_have_gradient and (needs_gradient or transforms.is_in_custom_forward()):
             return self._as_loss(args, kwargs)
-        adapter = self._adapter_on(device)
         result = call.run(MetricCall(adapter, "call", self.function, args, kwargs))
         if needs_gradient and any(tensor.requires_grad for tensor in trees.tensors(result)):
             self._may_have_gradient = True

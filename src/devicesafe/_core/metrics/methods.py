@@ -127,6 +127,12 @@ def _follows_stock(adapter: TorchMetricsAdapter, metric: Metric) -> bool:
 
 
 def _forward(adapter: TorchMetricsAdapter, metric: Metric, stock_forward: Method, args: Args, kwargs: Kwargs) -> object:
+    return adapter.hand_over("forward", args, kwargs, _forward_result(adapter, metric, stock_forward, args, kwargs))
+
+
+def _forward_result(
+    adapter: TorchMetricsAdapter, metric: Metric, stock_forward: Method, args: Args, kwargs: Kwargs
+) -> object:
     method = MethodType(stock_forward, metric)
     exact = functools.partial(_call_exactly, adapter, metric, "forward", method, args, kwargs)
     if not _follows_stock(adapter, metric):
@@ -218,6 +224,12 @@ def _begin_compiled_loss(
 
 
 def _compute(adapter: TorchMetricsAdapter, metric: Metric, compute: Method, args: Args, kwargs: Kwargs) -> object:
+    return adapter.hand_over("compute", args, kwargs, _compute_result(adapter, metric, compute, args, kwargs))
+
+
+def _compute_result(
+    adapter: TorchMetricsAdapter, metric: Metric, compute: Method, args: Args, kwargs: Kwargs
+) -> object:
     exact = functools.partial(_compute_exactly, adapter, metric, compute, args, kwargs)
     if adapter.options.computes_per_batch or not _follows_stock(adapter, metric):
         return exact()

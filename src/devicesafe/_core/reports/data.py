@@ -7,6 +7,7 @@ import math
 from typing import Any, Literal, TypedDict
 
 from devicesafe._core.events.event import Reproducer
+from devicesafe._core.reports.stages import StageRecord
 
 FORMAT = 1
 
@@ -46,8 +47,8 @@ class Finding:
 
     @property
     def is_warning(self) -> bool:
-        """Whether it is a fault, or stands for a repair or a fallback."""
-        return self.verdict == "fault" or self.cause in ("repair", "fallback")
+        """Whether it is a fault, or stands for something that was repaired or worked around."""
+        return self.verdict == "fault" or self.cause in ("repair", "fallback", "precision")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +93,7 @@ class ReportData:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     caveats: list[str] = dataclasses.field(default_factory=list)
     gate: Gate | None = None
+    stages: list[StageRecord] = dataclasses.field(default_factory=list, repr=False)
 
     @property
     def faults(self) -> list[Finding]:
@@ -100,9 +102,16 @@ class ReportData:
 
     @property
     def ok(self) -> bool:
-        """Nothing was found wrong or had to be repaired, and something was checked on the device in question."""
+        """It reached its end, nothing was found wrong or had to be worked around, and `is_covered` holds."""
         has_passed = self.gate is None or self.gate.passed
-        return has_passed and self.checked > 0 and not any(finding.is_warning for finding in self.findings)
+        has_ended = all(stage.has_ended and stage.error is None for stage in self.stages)
+        return has_passed and has_ended and self.is_covered and not any(each.is_warning for each in self.findings)
+
+    @property
+    def is_covered(self) -> bool:
+        """Some op was checked on the device in question; or the run was seen at work on a CPU, with no audit asked."""
+        busy = [stage for stage in self.stages if stage.steps or stage.metrics]
+        return self.checked > 0 or (bool(busy) and all(stage.needs_no_audit for stage in busy))
 
     @property
     def causes(self) -> list[CauseRow]:
@@ -121,8 +130,8 @@ class ReportData:
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data that `json.dumps` takes. An infinite error is the string "inf"."""
-        fields = dataclasses.asdict(dataclasses.replace(self, reproducers=[]))
-        del fields["reproducers"]
+        fields = dataclasses.asdict(dataclasses.replace(self, reproducers=[], stages=[]))
+        del fields["reproducers"], fields["stages"]
         details = fields.pop("details")
         return _jsonable({"format": FORMAT, "ok": self.ok, **fields, **details})
 

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from devicesafe._core.reports import headline, html, text
+from devicesafe._core.reports import headline as headlines
+from devicesafe._core.reports import html, text
 from devicesafe._core.reports.data import ReportData
 
 
@@ -16,19 +17,25 @@ class _NotebookPrinter(Protocol):
 
 
 class Report(ReportData):
-    """The result of a stage, `audit`, `compare` or `doctor`. Print it, show it in a notebook, or take `to_dict()`.
+    """The result of a callback's stages, `audit`, `compare` or `doctor`.
 
+    Print it, show it in a notebook, or take `to_dict()`.
     `findings` holds what was found, and `unchecked` says what was not checked, and why.
     """
 
     @property
-    def status(self) -> headline.Status:
+    def status(self) -> headlines.Status:
         """What the headline says: "ok", "partial" or "unchecked" with no fault, and else "repaired" or "fault"."""
-        return headline.of(self).status
+        return headlines.of(self).status
+
+    @property
+    def headline(self) -> str:
+        """The one line that says how it came out, as in the summary and in `to_dict()`."""
+        return str(headlines.of(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data that `json.dumps` takes. An infinite error is the string "inf"."""
-        return {**super().to_dict(), "status": self.status, "headline": str(headline.of(self))}
+        return {**super().to_dict(), "status": self.status, "headline": self.headline}
 
     def to_html(self) -> str:
         """Return one self-contained page."""

@@ -82,9 +82,11 @@ class Work:
     error: str | None = None  # the type of the exception that ended it
     audited_steps: int = 0
     coverage: dict[str, Coverage] = dataclasses.field(default_factory=dict)  # by kind of device
+    devices: list[str] = dataclasses.field(default_factory=list)  # the kinds that a script was seen to train on
     graphs: int = 0
     graphs_checked: int = 0
     metrics: list[str] = dataclasses.field(default_factory=list)
+    looked_at: list[str] = dataclasses.field(default_factory=list)  # what else was checked, such as "losses"
     unchecked: list[str] = dataclasses.field(default_factory=list)  # beside what its events say
     caveats: list[str] = dataclasses.field(default_factory=list)
     failures: list[Event] = dataclasses.field(default_factory=list)  # of an audited block, each with its `details`
@@ -114,6 +116,9 @@ class StageRecord:
     coverage: Coverage = dataclasses.field(default_factory=Coverage)
     unchecked: list[str] = dataclasses.field(default_factory=list)
     caveats: list[str] = dataclasses.field(default_factory=list)
+    looked_at: list[str] = dataclasses.field(default_factory=list)
+    needs_no_audit: bool = False  # it ran on the CPU, whose kernels are audited only on request
+    is_trial: bool = False  # a tuner tried a batch size, and it was too large
 
     @property
     def has_ended(self) -> bool:
@@ -121,8 +126,11 @@ class StageRecord:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it ran no model, and so had nothing to check."""
+        """Whether it was seen to run no model, and so had nothing to check."""
         return self.has_ended and not (self.steps or self.coverage.total.distinct or self.graphs or self.caveats)
+
+    def describe_error(self) -> str:
+        return f"{self.stage} was cut short by {self.error}."
 
     @property
     def name(self) -> str:
@@ -139,7 +147,7 @@ class StageRecord:
             is_missing = name in ("stage", "device") and name not in values
             if is_missing or (name in values and type(values[name]) not in types):
                 raise ValueError(f"its {name!r} is missing or of the wrong type")
-        for name in ("metrics", "unchecked", "caveats"):
+        for name in LISTS:
             values[name] = [str(item) for item in values.get(name, ())]
         if fields["kind"] == END:
             try:
@@ -149,11 +157,13 @@ class StageRecord:
         return cls(**values)
 
 
+LISTS = ("metrics", "looked_at", "unchecked", "caveats")
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("stage", "device"), (str,)),
     **dict.fromkeys(("rank", "world_size", "steps", "audited_steps", "graphs", "graphs_checked"), (int,)),
     **dict.fromkeys(("host", "versions", "options"), (dict,)),
-    **dict.fromkeys(("metrics", "unchecked", "caveats"), (list,)),
+    **dict.fromkeys(LISTS, (list,)),
+    **dict.fromkeys(("needs_no_audit", "is_trial"), (bool,)),
     "seconds": (int, float, type(None)),
     "error": (str, type(None)),
 }

@@ -55,11 +55,13 @@ def sections(report: ReportData) -> list[tuple[str, list[Finding]]]:
     expected = [finding for finding in report.findings if finding.verdict == "expected"]
     if report.kind == "doctor":
         wrong = faults("known", "shown")
+        unlisted = [each for each in wrong if each.is_repairable and not each.rule]
         expected = [finding for finding in expected if finding.subject != "any"]  # those say nothing of a machine
         found = [
             ("Wrong, and devicesafe cannot repair it", [each for each in wrong if each.is_repairable is False]),
             ("Crashed or hung", faults("crashed", "hung")),
-            ("Wrong, and devicesafe repairs it", [each for each in wrong if each.is_repairable]),
+            ("Wrong, and repaired only once devicesafe is given the sweep's rule file", unlisted),
+            ("Wrong, and devicesafe repairs it", [each for each in wrong if each.is_repairable and each.rule]),
             ("Raises an error, so it cannot pass unseen", [each for each in wrong if each.is_repairable is None]),
             ("May be wrong", report.unconfirmed),
             ("By design on this device", expected),
@@ -101,7 +103,7 @@ def facts(finding: Finding, kind: ReportKind) -> list[tuple[str, str]]:
     """List a finding's labelled details."""
     rows = [
         ("times", str(finding.count) if finding.count > 1 else None),
-        ("line", finding.location),
+        ("where" if kind in _RUNS else "line", finding.location),
         ("inputs", finding.inputs),
         ("rule", None if kind == "doctor" else finding.rule),
         ("to do", finding.remedy and finding.remedy.replace("`", "")),
@@ -126,7 +128,7 @@ def tables(report: ReportData, most: int = 8) -> list[tuple[str, list[list[str]]
         rows = [[t["name"], percent(t["error"]), percent(t["allowed"]), t["verdict"]] for t in worst]
         heading = f"Tensors nearest their limit ({len(worst)} of the {len(judged)} that could be judged)"
         if rows:
-            found.append((heading, [["tensor", "off by", "rounding explains", "verdict"], *rows]))
+            found.append((heading, [["tensor", "off by", "limit", "verdict"], *rows]))
     if report.layers:
         highest, jumps = 0.0, []
         for index, layer in enumerate(report.layers):
@@ -186,6 +188,9 @@ def render(report: ReportData, stream: TextIO | None = None) -> str:
     """Write the report as text. Give the stream that it is meant for, to have it styled if that is a terminal."""
     page = Page(stream)
     page.add(f"devicesafe {report.kind}: {report.subject}", "bold")
+    head = headline.of(report)
+    if report.kind in _RUNS:  # a run's report is long, and is read from either end
+        page.add(str(head), head.colour)
     for note in report.notes:
         page.add(note)
     for heading, findings in sections(report):
@@ -209,7 +214,6 @@ def render(report: ReportData, stream: TextIO | None = None) -> str:
         page.heading("Setting")
         for label, value in rows_of_setting:
             page.add(value, None, 2, f"{label + ':':10}")
-    head = headline.of(report)
     page.heading(str(head), head.colour)
     if hint := where_to_read_on(report):
         page.add(hint, "dim")

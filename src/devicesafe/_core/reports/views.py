@@ -6,12 +6,16 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from devicesafe._core.events import LEVELS, Code, Event, explanations
+from devicesafe._core.reports import changes
 from devicesafe._core.reports.data import Finding, Gate
 from devicesafe._core.reports.report import Report
 from devicesafe._core.reports.stages import Coverage, StageRecord, Work
 from devicesafe._core.text import counted, first_few, percent
 
-_UNRESOLVED_KINDS = ("fault", "precision")  # the kinds of event that devicesafe did not put right
+_FIRST = [
+    code.text
+    for code in (Code.MONITORED_VALUE_OFF, Code.LOSS_NOT_FINITE, Code.WEIGHTS_NOT_FINITE, Code.MADE_NAN, Code.OVERFLOW)
+]
 
 EventsWithRanks = Mapping[Event, Collection[int]]
 
@@ -21,7 +25,7 @@ def describe_unchecked(event: Event) -> str:
 
 
 def add_events(report: Report, events: EventsWithRanks, names_ranks: bool) -> None:
-    ordered = sorted(events, key=lambda event: list(LEVELS).index(event.kind))
+    ordered = sorted(events, key=_urgency)
     for event in ordered:
         where = _name_ranks(events[event]) if names_ranks else ""
         explanation = explanations.of(event.code)
@@ -30,7 +34,7 @@ def add_events(report: Report, events: EventsWithRanks, names_ranks: bool) -> No
             if explanations.is_caveat(event.code):
                 report.caveats.append(describe_unchecked(event))
             continue
-        is_unresolved = event.kind in _UNRESOLVED_KINDS
+        is_unresolved = explanations.is_unresolved(event.kind, event.code)
         finding = Finding(
             verdict="fault" if is_unresolved else "expected",
             message=event.message + where,
@@ -40,10 +44,23 @@ def add_events(report: Report, events: EventsWithRanks, names_ranks: bool) -> No
             cause=event.kind,
             count=event.count,
             code=event.code or None,
-            remedy=explanation.action if explanation is not None and event.is_warning else None,
+            remedy=explanation.action_after([event.step]) if explanation is not None and event.is_warning else None,
+            location=_describe_when(event),
         )
         report.findings.append(finding)
     report.details["events"] = [{**event.to_dict(), "ranks": sorted(events[event])} for event in ordered]
+
+
+def _urgency(event: Event) -> tuple[int, bool, int]:
+    first = _FIRST.index(event.code) if event.code in _FIRST else len(_FIRST)
+    return first, not explanations.is_unresolved(event.kind, event.code), list(LEVELS).index(event.kind)
+
+
+def _describe_when(event: Event) -> str | None:
+    """Name the layer's class, and say when the event first came."""
+    step = event.step if event.kind in ("fault", "repair", "fallback") else None
+    facts = (event.layer, event.during and f"during {event.during}", step and f"from step {step:,}")
+    return ", ".join(str(fact) for fact in facts if fact) or None
 
 
 def _name_ranks(ranks: Collection[int]) -> str:
@@ -57,6 +74,7 @@ def add_stages(report: Report, stages: Sequence[StageRecord]) -> None:
     coverage = Coverage.together(stage.coverage for stage in summed)
     report.checked = coverage.total.distinct_checked + sum(stage.graphs_checked for stage in summed)
     report.details["coverage"] = coverage.to_dict()
+    report.stages = list(stages)
     report.details["stages"] = [stage.to_dict() for stage in stages]
     listed = {f"{each['subject']}: {each['message']}" for each in report.details["events"]} | set(report.unchecked)
     lines = []
@@ -65,9 +83,12 @@ def add_stages(report: Report, stages: Sequence[StageRecord]) -> None:
         report.caveats += stage.caveats
         if not stage.has_ended:
             report.caveats.append(f"{stage.name} began and has no record of its end: it was killed, or still runs.")
-        elif report.checked and not stage.is_idle and not (stage.coverage.total.distinct or stage.graphs):
+        elif stage.is_idle and not (stage.needs_no_audit and stage.metrics):
+            report.caveats.append(f"No step of {stage.name} was seen, so any model that it ran was not checked.")
+        elif coverage.total.distinct and not (stage.coverage.total.distinct or stage.graphs):
             report.caveats.append(f"No op of {stage.name} was checked.")
     report.caveats = list(dict.fromkeys(report.caveats))
+    report.notes += changes.describe(report)
     report.unchecked += [line for line in dict.fromkeys([*lines, *report.caveats]) if line not in listed]
 
 
@@ -83,6 +104,9 @@ def add_block(report: Report, events: Sequence[Event], work: Work, device_types:
         each.details.reproducer for each in work.failures if each.details and each.details.reproducer
     ]
     _add_listed_faults(report, events)
+    for event in events:
+        if event.code == Code.WEIGHTS_NOT_FINITE.text:
+            report.findings.append(Finding("fault", event.message, subject=event.subject, code=event.code))
     report.unchecked += dict.fromkeys([*work.unchecked, *work.caveats])
     report.caveats += work.caveats
     if work.graphs_checked:

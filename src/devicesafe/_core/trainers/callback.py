@@ -14,8 +14,9 @@ from devicesafe._core.configuration import Config, sources
 from devicesafe._core.configuration.options import OPTIONS
 from devicesafe._core.context import RunContext
 from devicesafe._core.events import LEVELS, recording
+from devicesafe._core.reports.history import History
 from devicesafe._core.reports.report import Report
-from devicesafe._core.run import Run
+from devicesafe._core.run import Framework, Run
 from devicesafe._core.terminal import warn
 from devicesafe._core.trainers.stage_metrics import Roots, StageMetrics
 
@@ -33,12 +34,19 @@ class Stage(Run):
         device: torch.device,
         roots: Roots,
         on_unusual_metric: Callable[[dict[int, str]], None] = lambda paths: None,
-        trainer: object = None,
+        *,
+        framework: Framework,
+        trainer: object,
     ) -> None:
-        super().__init__(context, "stage", name, ["cpu", device.type], model=model, device=device, trainer=trainer)
+        kinds = ["cpu", device.type]
+        super().__init__(
+            context, "stage", name, kinds, model=model, device=device, framework=framework, trainer=trainer
+        )
         self._events_by_kind: Counter[str] = Counter()
+        context.during = name
         self.start()
         try:
+            self.hold(recording.showing_warnings_again(context.tally))
             self.recorder.write_start(device)
             self.metrics = StageMetrics(context, roots, on_unusual_metric)
             self.hold(self.metrics.wrapping_new_ones())
@@ -46,18 +54,25 @@ class Stage(Run):
             self._held.close()  # the caller never gets this stage, and so cannot end it
             raise
 
-    def finish(self, where_else: str) -> Report:
+    def finish(self, where_else: str, history: History) -> Report:
         """Undo every patch, write the stage's record, and show the summary. `where_else` is where to read on."""
         self.end()
         events = self.context.tally.events()
         recording.mark_summarised(events)
         self.work.metrics += self.metrics.list_used({event.subject for event in events})
-        report = self.recorder.summarise(self.device, self.work, events, where_else)
-        self._events_by_kind = Counter(event["kind"] for event in report.details["events"])
+        report = self.recorder.summarise(self.device, self.work, events, where_else, history)
+        if any(finding.is_warning for finding in report.findings):
+            self._events_by_kind = Counter(event["kind"] for event in report.details["events"])
         return report
 
+    def finish_as_trial(self) -> None:
+        """End a tuner's trial, which is no stage of its own: it has no summary, and no report or gate counts it."""
+        self.end()
+        recording.mark_summarised(self.context.tally.events())
+        self.recorder.write_trial(self.device, self.work)
+
     def counts(self) -> dict[str, float]:
-        """Count the distinct events of the finished stage by kind, for a trainer's loggers."""
+        """Count the report's distinct events by kind, for a trainer's loggers. With no warning there are none."""
         return {
             f"devicesafe/{kind}": float(self._events_by_kind[kind]) for kind in LEVELS if self._events_by_kind[kind]
         }
@@ -66,12 +81,13 @@ class Stage(Run):
 class CallbackBase:
     """The three callbacks take the same options, and have the same `report`.
 
-    That is the Report of the last stage on this rank: what it checked and found. It is None until a stage has ended,
-    and in the parent of processes that a trainer spawns, where `log_file` has the same record.
+    That is the Report of all the callback's stages on this rank: what they checked and found. It is None until a stage
+    has ended, and in the parent of processes that a trainer spawns, where `log_file` has the same record.
     """
 
     report: Report | None = None
     _stage: Stage | None = None
+    _history: History | None = None
 
     # Configuration tools read this signature, and know only plain types.
     def __init__(
@@ -111,11 +127,13 @@ class CallbackBase:
             RunContext(self.config)  # a broken rule file shows now, not when the run starts
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_stage": None, "report": None}
+        return {**vars(self), "_stage": None, "_history": None, "report": None}
 
     def _finish_stage(self, stage: Stage) -> None:
         # A callback that was added for the user is out of their reach.
-        self.report = stage.finish("devicesafe.events(), or set a log_file" if self.automatic else "callback.report")
+        where_else = "devicesafe.events(), or set a log_file" if self.automatic else "callback.report"
+        self._history = self._history or History()
+        self.report = stage.finish(where_else, self._history)
 
     def _should_start(self, callbacks: Iterable[object]) -> bool:
         """Return whether to start a stage. Of several instances on a trainer, the first that the user made does."""

@@ -84,9 +84,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(report: Report, args: argparse.Namespace) -> int:
     if args.fail_on == "unrepairable":
-        report.gate = Gate(
-            passed=report.checked > 0 and all(finding.is_repairable is not False for finding in report.faults)
-        )
+        left = [each for each in report.faults if each.is_repairable is False or each.rule is None]
+        report.gate = Gate(passed=report.checked > 0 and not left)
     return shared.show(report, args)
 
 

@@ -1,4 +1,7 @@
-"""Run a Python script, and the processes that it starts, under devicesafe."""
+"""Run a Python script, and the processes that it starts, under devicesafe.
+
+This module imports no torch, which the script would have to import again.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from devicesafe._core import configuration
+from devicesafe._core import configuration, first_process
 from devicesafe._core.configuration import Config, sources
 from devicesafe._core.errors import InputError
-from devicesafe._core.rules import loader
-from devicesafe._tools.launch import simulation
 
 STARTUP = str(Path(__file__).parents[1] / "launch" / "startup")
 _FOR_PYTHON = (".py", ".pyw", ".pyc", ".pyz", ".zip")
@@ -60,9 +61,11 @@ def run(args: argparse.Namespace) -> int:
         print("devicesafe: DEVICESAFE=0 is set, so the script runs unprotected.", file=sys.stderr)
     else:
         config = Config.from_args(args)
-        loader.load(configuration.catalog_paths(config))  # a broken rule file shows now, and once
+        if config.catalog:  # a broken rule file shows now, and once; that takes torch
+            importlib.import_module("devicesafe._core.rules.loader").load(configuration.catalog_paths(config))
         paths = [STARTUP, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {**configuration.as_variables(config), "DEVICESAFE": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        environment[first_process.PID_VARIABLE] = str(os.getpid())
         if flag := _flag_that_hides_us(command):
             print(f"devicesafe: Python's {flag} keeps devicesafe out, so the script is NOT protected.", file=sys.stderr)
     sys.stdout.flush()
@@ -83,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _simulate(command: list[str], environment: dict[str, str]) -> int:
     """Stay as the script's parent, to gather what all of its processes have met."""
+    from devicesafe._tools.launch import simulation
+
     importlib.import_module("devicesafe.testing._install").build()  # once, and so that its errors show now
     with tempfile.TemporaryDirectory(prefix="devicesafe-") as folder:
         script = subprocess.Popen(command, env={**environment, simulation.VARIABLE: folder})

@@ -185,9 +185,7 @@ class Comparison:
         cause, remedy = "unknown" if wrong else f"{dtype_name(self.coarsest)} rounding", None
         if report.causes:
             cause, remedy = report.causes[0]["name"], report.causes[0]["line"]
-        figures = (
-            f"{row['name']} is {percent(row['error'])} off float64, where rounding explains {percent(row['allowed'])}"
-        )
+        figures = f"{row['name']} is {percent(row['error'])} off float64, where the limit is {percent(row['allowed'])}"
         where = row["name"]
         if wrong and is_miscompiled:
             where, cause = self._smallest_miscompiled(self.subject, "") or "(model)", "compilation"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from devicesafe._core import first_process
 from devicesafe._core.compat import devices, dynamo_import, inventory, metric_libraries
 from devicesafe._core.compat.distributed import is_loader_worker
 from devicesafe._core.configuration import Config, sources
@@ -19,6 +20,7 @@ from devicesafe._core.context import RunContext
 from devicesafe._core.errors import DeviceSafeError
 from devicesafe._core.events import recording
 from devicesafe._core.patches import Patch
+from devicesafe._core.reports.history import History
 from devicesafe._core.run import Run
 
 if TYPE_CHECKING:
@@ -123,11 +125,13 @@ class ProtectedProcess:
             self._run.finish_checks()
         work, events = self._run.work, recording.not_yet_summarised()
         work.metrics += _numbered(self._metrics_used)
-        # Print nothing if this process did no protected work, or a Trainer has already printed its summary.
-        if events or work.metrics or work.steps or work.audited_steps or work.graphs:
-            device = torch.device(next((kind for kind in reversed(work.coverage) if kind != "cpu"), "cpu"))
+        has_news = bool(events or work.metrics or work.steps or work.audited_steps or work.graphs)
+        if has_news or first_process.owes_a_summary(work.error):
+            # CUDA is among the run's devices only once it is used, but mps as soon as the machine has it.
+            used = [*(kind for kind in self._run.device_types if kind != "mps"), *work.coverage, *work.devices]
+            device = torch.device(next((kind for kind in reversed(used) if kind != "cpu"), "cpu"))
             where_else = "run it with --log-file FILE, then devicesafe report FILE"
-            self._run.recorder.summarise(device, work, events, where_else)
+            self._run.recorder.summarise(device, work, events, where_else, History())
 
 
 def _numbered(names: Counter[str]) -> list[str]:

@@ -73,7 +73,8 @@ class Summary:
             cases = list(dict.fromkeys(self._cases_of.get(key, [])))
             seen = f" Seen in {first_few(cases, 3)}." if cases else ""
             finding = dataclasses.replace(finding, message=finding.message + seen, count=len(cases) or 1)
-            report.findings.append(dataclasses.replace(finding, is_repairable=finding.catalog_entry is not None))
+            is_repairable = bool(finding.is_repairable) and (finding.rule or finding.catalog_entry) is not None
+            report.findings.append(dataclasses.replace(finding, is_repairable=is_repairable))
         report.unconfirmed = [finding for op, finding in self._doubtful.items() if op not in self._findings]
         report.reproducers = list(self._reproducers.values())
         report.notes.append(
@@ -82,7 +83,6 @@ class Summary:
         )
         if self._cases < total:
             report.unchecked.append(f"The sweep was stopped with {total - self._cases:,} of {total:,} operators to go.")
-            report.caveats.append(report.unchecked[-1])
             report.caveats.append(report.unchecked[-1])
         if self._refused:
             report.unchecked.append(

@@ -5,6 +5,7 @@ It imports nothing heavy: a script may set variables before it imports torch, an
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import sys
@@ -72,11 +73,30 @@ class AfterImport:
             process.protect()
 
 
+def see_to_a_summary() -> None:
+    """Be the first process, as `first_process.py` describes. This exit handler runs after all others."""
+    folder = os.environ.get("TMPDIR") or "/tmp"
+    path = os.environ["_DEVICESAFE_SUMMARY"] = os.path.join(folder, f"devicesafe-{os.urandom(8).hex()}")
+    first = os.getpid()
+
+    def finish() -> None:
+        if os.getpid() != first:
+            return
+        if os.path.exists(path):
+            os.remove(path)
+        elif "torch" not in sys.modules and sys.stderr is not None and not sys.stderr.closed:
+            print("devicesafe: NOT COVERED. The script never imported torch, so nothing was checked.", file=sys.stderr)
+
+    atexit.register(finish)
+
+
 def start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     if os.environ.get("DEVICESAFE", "").strip().lower() not in ("0", "false", "no", "off"):
         sys.meta_path.insert(0, AfterImport())  # type: ignore[arg-type]
+        if os.environ.get("_DEVICESAFE_FIRST_PID") == str(os.getpid()):
+            see_to_a_summary()
     ours = sys.modules.pop(__name__)
     try:
         importlib.import_module(__name__)  # the environment's own, which this file hides
