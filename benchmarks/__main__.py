@@ -12,6 +12,8 @@ PARTS = {
     "functions": "calls",
     "batches": "calls",
     "importing": "calls",
+    "launcher": "start",
+    "sweep": "start",
     "perplexity": "memory",
     "compiled": "memory",
     "transfers": "simulated",

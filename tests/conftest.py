@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import devicesafe
-from devicesafe._checks.ops import suspects
+from devicesafe._checks.ops import checked_before, suspects
 from devicesafe._core.refusals import watch
 from devicesafe._verify import device_limits, slices, snapshot
 from tests.support.leaks import leaks, remember_originals
@@ -40,6 +40,7 @@ def pytest_addoption(parser):
     parser.addoption("--all-tests", action="store_true", help="on any stack, run what CI leaves to the new one too")
     parser.addoption("--simulated", action="store_true", help="run the tests that use simulated mps, and no others")
     parser.addoption("--device", choices=("xla", "lazy", "toy"), help="run the tests of any back end on this one")
+    parser.addoption("--accelerator", help="run the hardware tests on this device, such as simulated-mps or xla")
     parser.addoption("--stack", choices=STACKS, help="fail, not skip, if a package of this stack is missing")
 
 
@@ -51,7 +52,7 @@ def pytest_configure(config):
         del os.environ[name]
     if config.args and all(arg.partition("::")[0].endswith("_on_mps.py") for arg in config.args):
         config.option.simulated = True
-    if config.getoption("--simulated"):
+    if config.getoption("--simulated") or config.getoption("--accelerator") == "simulated-mps":
         devicesafe.testing.simulate_mps()
 
 
@@ -94,6 +95,7 @@ def clean_slate(tmp_path, monkeypatch, cache_home):
         logging.getLogger(name).setLevel(logging.ERROR)
     devicesafe.events(clear=True)
     suspects.forget()
+    checked_before.forget()
     watch._history_at.cache_clear()
     remember_originals()
     torch.manual_seed(0)
@@ -119,8 +121,10 @@ def device(request):
 
 
 @pytest.fixture
-def accelerator():
-    """A real accelerator, for tests marked `hardware`."""
+def accelerator(request):
+    """A real accelerator, or the one that `--accelerator` names, for tests marked `hardware`."""
+    if name := request.config.getoption("--accelerator"):
+        return importlib.import_module("tests.support.devices").start(name)
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     if sys.platform == "darwin" and torch.backends.mps.is_available():

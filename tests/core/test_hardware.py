@@ -46,8 +46,7 @@ def test_tf32_is_held_off(accelerator):
 
 
 def test_a_healthy_run_is_bit_identical(accelerator):
-    options = {"accelerator": accelerator.type, "devices": 1}
-    assert trained(DeviceSafe(), **options) == trained(**options)
+    assert trained(DeviceSafe(), device=accelerator) == trained(device=accelerator)
     assert not events(*WARNINGS)
 
 

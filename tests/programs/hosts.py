@@ -1,9 +1,13 @@
 """Running a program's work in each trainer, and in a loop of its own. Each function returns the `Work`."""
 
+import functools
+
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.programs.work import BATCH_SIZE, COLLATES, EPOCHS, Work, hook, items
+
+device = torch.device("cpu")  # of Lightning's programs; `on_device.py` sets another
 
 
 def loaders(program, splits):
@@ -17,6 +21,7 @@ def loaders(program, splits):
 def lightning(program, has_callback):
     import lightning.pytorch as pl
 
+    from tests.support.devices import trainer_on
     from tests.support.helpers import trainer
 
     logs_the_metric = program.kind in ("class", "own") and program.precision != "64-true"  # it logs in float32
@@ -54,7 +59,8 @@ def lightning(program, has_callback):
         callbacks.append(DeviceSafe())
     ranks = {"strategy": "ddp", "devices": program.ranks} if program.ranks > 1 else {}
     module = Module()
-    trainer(*callbacks, precision=program.precision, max_epochs=EPOCHS, **ranks).fit(module, *loaders(program, False))
+    make = trainer if device.type == "cpu" else functools.partial(trainer_on, device)
+    make(*callbacks, precision=program.precision, max_epochs=EPOCHS, **ranks).fit(module, *loaders(program, False))
     return module.work
 
 

@@ -151,7 +151,7 @@ class Work(torch.nn.Module):
         if self.program.inputs == "gathered" and self.program.ranks == 2 and not self.training:
             return [all_gathered(each) for each in rows]
         if self.program.inputs == "gathered":
-            order = torch.randperm(len(ids))
+            order = torch.randperm(len(ids)).to(ids.device)
             return [each.gather(0, order) for each in rows]
         return rows
 
@@ -191,7 +191,7 @@ class Work(torch.nn.Module):
         if program.use == "fed back":
             loss = loss * (1 + 1 / (1 + value.abs()))
         if program.use == "stored":
-            table = torch.zeros(TRAINING_ITEMS, dtype=torch.result_type(preds, arranged))
+            table = torch.zeros(TRAINING_ITEMS, dtype=torch.result_type(preds, arranged), device=ids.device)
             table[ids] = value.expand(len(ids))
         return loss, value, preds, arranged, ids
 

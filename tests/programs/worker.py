@@ -44,7 +44,7 @@ def run_rank(program, side, rank, port):
     if program.ranks > 1:
         dist.barrier()
     return {
-        "weights": [parameter.detach() for parameter in work.net.parameters()],
+        "weights": [parameter.detach().cpu() for parameter in work.net.parameters()],
         "random_state": torch.get_rng_state(),
         "default_dtype": torch.get_default_dtype(),
         "calls": work.calls,

@@ -1,10 +1,12 @@
 """A Lightning run whose weights and logged values can be compared, and a batch that Lightning cannot move."""
 
 import dataclasses
+import functools
 
 import torch
 from torchmetrics import MeanAbsoluteError
 
+from tests.support.devices import trainer_on
 from tests.support.helpers import Scorer, loader, trainer
 
 
@@ -28,8 +30,9 @@ class Regression(Scorer):
         return (out - batch[1]).square().mean()
 
 
-def trained(*callbacks, prepare=lambda module: module, **options):
+def trained(*callbacks, prepare=lambda module: module, device=None, **options):
     torch.manual_seed(3)
     module, data = Regression(), loader(torch.randn(100, 4), torch.randn(100))
-    trainer(*callbacks, max_epochs=2, **options).fit(prepare(module), data)
+    make = trainer if device is None else functools.partial(trainer_on, device)
+    make(*callbacks, max_epochs=2, **options).fit(prepare(module), data)
     return module.value, [p.tolist() for p in module.parameters()], torch.rand(2).tolist()

@@ -1,8 +1,10 @@
 import io
 import json
 import re
+import sys
 
 import pytest
+import torch
 
 import devicesafe
 from devicesafe._core.reports import text
@@ -142,3 +144,20 @@ def test_bad_usage_exits_with_2(capsys, words, message):
         raise SystemExit(main(words))
     assert exit.value.code == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no back ends in Python")
+@pytest.mark.parametrize("sweep", [(), ("--sweep", "--ops", "^tanh$", "--dtype", "float32")], ids=["doctor", "sweep"])
+def test_a_back_end_that_registers_itself_on_import(sweep):
+    command, env = ("-m", "devicesafe", "doctor", "--device", "toy", "--json", *sweep), {"PYTHONPATH": str(ROOT)}
+    assert "--import MODULE" in python(*command, env=env, check=False).stderr
+    report = json.loads(python(*command, "--import", "tests.support.private_use", env=env, check=False).stdout)
+    assert report["subject"].startswith("toy")
+    assert report["checked"] > 0
+
+
+@pytest.mark.parametrize("name", ["no_such_back_end", "os; print(1)"])
+def test_an_import_that_fails_is_named(name, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    assert main(["doctor", "--import", name]) == 2
+    assert name in capsys.readouterr().err

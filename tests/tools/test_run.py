@@ -222,3 +222,11 @@ def test_the_loss_and_generate_are_audited_too(tmp_path):
     path, env = script(tmp_path, body), {"PYTHONPATH": str(ROOT)}
     assert python(path, env=env).stdout == "[False, False]\n"
     assert python(*RUN, path, env=env).stdout == "[True, True]\n"
+
+
+def test_the_command_imports_no_torch_before_the_script():
+    def imports_torch(*words):
+        return " torch\n" in python("-X", "importtime", "-m", "devicesafe", *words).stderr
+
+    assert not imports_torch("run", "-c", "pass")
+    assert imports_torch("explain", "op-wrong")

@@ -7,9 +7,10 @@ import dataclasses
 import fnmatch
 import functools
 import importlib
+import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -30,16 +31,19 @@ from devicesafe._core.text import brief
 P = TypeVar("P")
 T = TypeVar("T")
 
+_numbers = itertools.count()
+
 
 class RunContext:
     """Making one reads the rule files, and raises if one is broken. `rank` is for a trainer that knows it early."""
 
     def __init__(self, config: Config, rank: int | None = None) -> None:
-        self.config = config
+        self.config, self.number = config, next(_numbers)
         self.rules = RuleIndex(config, self._report_broken_rule)
         self.budget = Budget(config.audit_budget)
         self.tally = recording.Tally()
         self.ignored_metrics: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.metric_kinds: dict[Hashable, Any] = {}  # `metrics/kin.py` fills it
         self.broken_checks: dict[str, str] = {}  # those that have been switched off, each with its message
         # Where its run is: the stage's name, and the number of the latest training step, or 0 before the first.
         self.during: str | None = None

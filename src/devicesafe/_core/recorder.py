@@ -113,6 +113,7 @@ class Recorder:
             unchecked=[*unchecked, *work.unchecked, *self._describe_checks_left_out()],
             caveats=list(dict.fromkeys(caveats)),
             looked_at=list(dict.fromkeys(work.looked_at)),
+            checked_earlier=work.checked_earlier,
             needs_no_audit=device.type == "cpu" and not self._context.should_audit(device),
             is_trial=is_trial,
         )

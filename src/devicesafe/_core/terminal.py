@@ -6,6 +6,7 @@ It does not import torch, since `devicesafe run` reads its options with it.
 from __future__ import annotations
 
 import contextlib
+import logging
 import shutil
 import sys
 import time
@@ -38,6 +39,13 @@ def clear_of_progress_bars() -> Iterator[None]:
         yield
 
 
+def announce(work: str) -> None:
+    """Say what is about to take some seconds, unless the logger has been told to keep to warnings."""
+    if sys.stderr is not None and logging.getLogger("devicesafe").level <= logging.INFO:
+        with clear_of_progress_bars():
+            print(f"devicesafe: {escape_controls(work)}...", file=sys.stderr, flush=True)
+
+
 _QUIET_SECONDS = 1.0  # a check that ends sooner shows nothing
 _BAR_WIDTH = 20
 _LOG_SECONDS = 30.0  # between lines, where the stream is a log or a notebook
@@ -49,7 +57,7 @@ class ProgressLine:
     def __init__(self, label: str) -> None:
         self.label, self.count = label, 0
         self._is_terminal = sys.stderr is not None and sys.stderr.isatty()
-        self._next = time.monotonic() + (_QUIET_SECONDS if self._is_terminal else _LOG_SECONDS)
+        self._next = time.monotonic() + (_QUIET_SECONDS if self._is_terminal else 2 * _QUIET_SECONDS)
         self._is_drawn = False
 
     def __call__(self, what: str, total: int | None = None) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from devicesafe._core.compat.dispatcher import OpOverload, dispatch_key, has_kernel, overloads
+from devicesafe._core.compat.dispatcher import OpOverload, dispatch_key, has_kernel, note_replaced_kernel, overloads
 from devicesafe._core.errors import InputError
 from devicesafe._core.rules.loader import canonical_op
 from devicesafe.testing import _kernels
@@ -47,8 +47,10 @@ def inject(op: Op, fn: Kernel) -> Iterator[Fault]:
             for overload, kernel in kernels.items():
                 # Library.impl refuses a second Python kernel for one op, which would forbid nested faults.
                 library.m.impl(overload.name(), "MPS", kernel)  # type: ignore[union-attr]
+        note_replaced_kernel()
         yield fault
     finally:
+        note_replaced_kernel()
         library._destroy()
 
 

@@ -13,7 +13,7 @@ import torch
 
 from devicesafe._core.compat import devices, dispatcher
 from devicesafe._core.errors import DeviceSafeError
-from devicesafe.testing import _build, _kernels
+from devicesafe.testing import _build, _kernels, _missing_ops
 from devicesafe.testing._build import native
 
 _C: Any = torch._C
@@ -21,13 +21,17 @@ _LIGHTNINGS = ("lightning.fabric", "lightning_fabric")
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 
-def simulate_mps() -> None:
+def simulate_mps(*, with_every_op: bool = True) -> None:
     """Add the simulated device to this process. The first call for a version of torch compiles it.
 
     It cannot be undone, so tests that use it should run in a process of their own. Backward passes run on a thread
     of the device's, as on a Mac, unless the process has already run one.
+
+    With `with_every_op=False` it also refuses, for good, the ops for which this release of torch has no mps kernel.
     """
     add_device()
+    if not with_every_op:
+        _missing_ops.take_away()
     for package in _LIGHTNINGS:
         if importlib.util.find_spec(package.partition(".")[0]):
             importlib.import_module(f"{package}.accelerators.mps")

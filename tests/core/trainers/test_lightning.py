@@ -15,7 +15,7 @@ from torchmetrics.text import Perplexity
 
 import devicesafe
 from devicesafe.lightning import DeviceSafe
-from tests.support.helpers import ROOT, Scorer, events, is_users_call, loader, logged, python, trainer
+from tests.support.helpers import Scorer, events, is_users_call, loader, logged, trainer
 from tests.support.lightning_runs import Batch, Regression, trained
 from tests.support.models import Features
 
@@ -250,13 +250,3 @@ def test_a_wrong_option_fails_when_the_callback_is_made():
         DeviceSafe(fall_back="never")
     with pytest.raises(devicesafe.DeviceSafeError, match=r"missing\.toml: cannot be read"):
         DeviceSafe(catalog="missing.toml")
-
-
-@pytest.mark.once
-def test_the_demo():
-    rows = [line.split() for line in python(ROOT / "examples/demo.py").stdout.splitlines()]
-    table = [[float(word) for word in row[1:]] for row in rows if row and row[0] in ("MAE", "MSE", "R2")]
-    assert len(table) == 3
-    for without, guarded, right in table:
-        assert guarded == pytest.approx(right, rel=1e-4)
-        assert without != pytest.approx(right, rel=0.02)

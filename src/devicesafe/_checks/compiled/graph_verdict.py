@@ -29,6 +29,7 @@ from devicesafe._core.errors import log_swallowed
 from devicesafe._core.events import Code
 from devicesafe._core.op_specs import spec_of
 from devicesafe._core.placement import CPU, HALVES, move
+from devicesafe._core.terminal import announce
 from devicesafe._core.text import brief, percent
 from devicesafe._verify import tolerance
 from devicesafe._verify.free_memory import free_bytes
@@ -210,6 +211,7 @@ class GraphCheck:
 
     def _judge_on_the_cpu(self, left: list[_Mismatch], compiled: Results, eager: Results) -> Verdict | None:
         """Return None if float64 bears the compiled results out, or if rounding or a tie explains them."""
+        announce("compiled code differs from eager code, and is replayed in float64 on the CPU")
         call, deadline = self._call, time.perf_counter() + HOST_SECONDS
         widths = [dtype.itemsize for dtype in call.ops.dtypes if dtype.is_floating_point]
         needed = (size_in_bytes(call.tensors.values()) + call.bytes_for_a_replay()) * 8 / min(widths, default=8)

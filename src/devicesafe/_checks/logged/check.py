@@ -31,6 +31,7 @@ from devicesafe._core.text import joined
 
 MAX_CALLS = 64  # of metrics in one step, whose values are followed
 MAX_VALUES = 1024  # that are logged, or computed, for one pass
+FIRST_CALLS = 8  # after which it shows whether only the metric object is logged
 IDLE_PASSES = 2  # in which nothing was logged from a metric's call, after which it is no longer followed
 
 _pass_numbers = itertools.count()  # for the whole process, since a metric outlives a stage
@@ -43,7 +44,8 @@ class LoggedCheck(Check):
         super().__init__(run)
         self.pass_: Pass | None = None  # of the latest step, until what was logged for it has been judged
         self.readings: dict[int, Reading] = {}  # by the id of the adapter
-        self.logged_per_loader: set[int] = set()  # the ids of metrics that are logged under a name for each loader
+        self.logged_objects: set[int] = set()  # the ids of metrics that are logged themselves
+        self.logged_per_loader: set[int] = set()  # and of those that are logged under a name for each loader
         self.decisions = Decisions()
         self._open: dict[bool, Pass] = {}  # by whether it is training
         self._logged: dict[bool, dict[str, Logged]] = {True: {}, False: {}}  # the same
@@ -149,8 +151,16 @@ class LoggedCheck(Check):
             self._batch_values[pass_, key] = found
         with suspended(hide_ops=True):
             found.add(adapter, feeding, inputs, result, exact)
+        if found.series.count == FIRST_CALLS and self._is_logged_rightly(adapter, pass_):
+            self._idle_passes[key] = IDLE_PASSES
         if found.scores_single_items:
             found.scores_single_items = _scores_one_item(self._batch, inputs)
+
+    def _is_logged_rightly(self, adapter: MetricAdapter, pass_: Pass) -> bool:
+        """Return whether the metric object itself is logged, and no mean of anything is taken over these steps."""
+        all_logged = self._logged[pass_.is_training].values()
+        is_logged = id(adapter.metric) in self.logged_objects
+        return is_logged and not any(each.series.count for each in all_logged)
 
     def add_reading(self, reading: Reading) -> None:
         earlier = self.readings.get(id(reading.adapter))

@@ -112,6 +112,8 @@ class LightningCheck(LoggedCheck):
 
     def _note(self, results: Any, key: str, value: object, batch_size: object = 1) -> None:
         meta, all_logged = results[key].meta, self.logged_in(results.training)
+        if not isinstance(value, Tensor) and len(self.logged_objects) < MAX_VALUES:
+            self.logged_objects.add(id(value))
         if not meta.on_epoch or (key not in all_logged and len(all_logged) >= MAX_VALUES):
             return
         with self.guarded():

@@ -64,6 +64,7 @@ class OpsCheck(Check):
         named = {event.op for event in self.context.tally.events() if event.kind == "unchecked"}
         work.audited_steps += sum(scheduler.audited_steps for scheduler in schedulers)
         work.coverage = ledger.coverage_by_device(ops)
+        work.checked_earlier = sum(op.was_checked_earlier for op in ops)
         work.unchecked += ledger.describe_unchecked(ops, named)
 
 

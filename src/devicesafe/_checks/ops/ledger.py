@@ -9,6 +9,8 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor
 
+from devicesafe._checks.ops import checked_before
+from devicesafe._core.context import RunContext
 from devicesafe._core.dispatch.call import Call, Signature
 from devicesafe._core.dispatch.call_site import CallSite, StepPhase
 from devicesafe._core.events import Code
@@ -48,6 +50,7 @@ class Record:
     calls: int = 0
     tries: int = 0
     is_checked: bool = False
+    was_checked_earlier: bool = False  # by another run of this process
     is_in_part: bool = False  # some elements of its results were not looked at
     gap: Gap | None = None  # what kept its last check from being complete
     gave_only_zeros: bool = False
@@ -68,7 +71,10 @@ class Record:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    """With a `context`, what other runs of this process have found right counts as checked, and the reverse."""
+
+    def __init__(self, context: RunContext | None = None) -> None:
+        self._context = context
         self._records: dict[Signature, Record] = {}
         self._gaps: dict[tuple[str, Gap], None] = {}
         self._op_tries: Counter[tuple[str, str]] = Counter()  # by op and kind of device
@@ -98,7 +104,9 @@ class Ledger:
         self._phase = site.phase
         signature = call.signature()
         if signature not in self._records:
-            self._records[signature] = Record(call.name, call.device.type, site.phase)
+            record = self._records[signature] = Record(call.name, call.device.type, site.phase)
+            if self._context is not None and (in_part := checked_before.recall(self._context, call)) is not None:
+                record.is_checked, record.was_checked_earlier, record.is_in_part = True, True, in_part
         self._records[signature].calls += 1
         return self._records[signature]
 
@@ -141,10 +149,13 @@ class Ledger:
         self._op_tries[record.op, record.device_type] += 1
         for gap in verdict.gaps:
             self.note_gap(call.name, gap)
+        has_constant = checked.inputs is not None and any(map(_is_constant, checked.inputs.tensors))
+        if self._context is not None:  # before the first update, zero biases and unit gains may hide a fault
+            checked_before.note(self._context, checked, had_telling_inputs=self._steps > 0 or not has_constant)
         if checked.inputs is None:
             record.tries = MAX_TRIES + MAX_MODULES  # it cannot be checked at all
             return
-        record.had_constant_input |= any(map(_is_constant, checked.inputs.tensors))
+        record.had_constant_input |= has_constant
         if verdict.status == "doubtful" and verdict.flaw is not None:
             record.gap = Gap(Code.OP_INCONCLUSIVE, verdict.note)
             return

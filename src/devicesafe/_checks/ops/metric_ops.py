@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from devicesafe._checks.ops import checked_before
 from devicesafe._core import trees
 from devicesafe._core.dispatch.call import Call, Signature, tensors_in
 from devicesafe._core.dispatch.mode import COMPILED
@@ -57,7 +58,7 @@ class _Comparer(OpComparer):
         self._ran_out_of_time = False
 
     def handle(self, call: Call) -> object:
-        if is_transfer(call) or not self._has_turn(call):
+        if is_transfer(call) or self._was_checked_earlier(call) or not self._has_turn(call):
             return self._checker.run_unchecked(call, more_checks_follow=not self._ran_out_of_time)
         return self._act_on(self._checker.check(call))
 
@@ -75,6 +76,10 @@ class _Comparer(OpComparer):
             return TRIES_IF_INPUTS_ARE_ZEROS
         return 1 if all(self._gave_values.values()) else TRIES_IF_AN_OP_GIVES_ZEROS
 
+    def _was_checked_earlier(self, call: Call) -> bool:
+        """An epoch's value is always checked, since its states may be larger than any that an op has met."""
+        return not self._adapter.calls.in_compute and checked_before.recall(self._context, call) is not None
+
     def _has_turn(self, call: Call) -> bool:
         signature = call.signature()
         self._repeats[signature] += 1
@@ -89,6 +94,7 @@ class _Comparer(OpComparer):
 
     def _act_on(self, checked: CheckedCall) -> object:
         call, verdict = checked.call, checked.verdict
+        checked_before.note(self._context, checked)
         if verdict.gaps:
             self._gaps.setdefault(call.name, verdict.gaps[0])
         if verdict.status != "unchecked" and _should_give_values(call, checked.result):

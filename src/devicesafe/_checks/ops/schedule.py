@@ -30,7 +30,7 @@ from devicesafe._verify.checker import Checker
 FIRST_STEPS = 2  # real optimizer steps; in the first, much of an optimizer's state is still zeros
 MAX_FIRST_BATCHES = 256
 FIRST_CALLS_OF_A_HOOK = 2
-QUIET_SECONDS = 10.0  # of checks in one step, after which a line shows what is going on
+QUIET_SECONDS = 2.0  # of checks in one step, after which a line shows what is going on
 MAX_BETWEEN = 8  # stretches between batches that are watched
 
 
@@ -67,7 +67,7 @@ class StepScheduler:
         self._run, self._context, self._repairer, self._device = run, context, repairer, device
         self._on_scripts_op = on_scripts_op
         self._should_audit = context.should_audit(device)
-        self.ledger = Ledger()
+        self.ledger = Ledger(context)
         self._timetable = Timetable(context.budget)
         self.response = FailureResponse(context, repairer, self.ledger)
         self._matched, self._first = sampling.SeenSignatures(), _FirstSteps()

@@ -72,10 +72,10 @@ class _LargeCount:
 
 
 class Accumulation:
-    """What is known about one metric's sums."""
+    """What is known about one metric's sums. Of many like metrics, only a few have their first updates watched."""
 
-    def __init__(self) -> None:
-        self.sampler = Sampler(FIRST_UPDATES)
+    def __init__(self, is_one_of_many: bool) -> None:
+        self.sampler = Sampler(0, least_gap=FIRST_UPDATES) if is_one_of_many else Sampler(FIRST_UPDATES)
         self._seen: dict[str, collections.deque[_Additions]] = {}
         self._checks = self._updates_at_check = 0
         self._large_counts: collections.deque[_LargeCount] = collections.deque(maxlen=MAX_ADDITIONS)

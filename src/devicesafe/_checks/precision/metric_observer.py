@@ -41,7 +41,7 @@ def _true_values_for(call: MetricCall) -> TrueValues | None:
 class PrecisionObserver(MetricObserver):
     def __init__(self, adapter: MetricAdapter) -> None:
         super().__init__(adapter)
-        self._sums = Accumulation()
+        self._sums = Accumulation(is_one_of_many=adapter.kin.are_many)
         self._limits = float32_limits.LimitChecks(float32_limits.for_metric(adapter.metric))
         self._function_test = float32_limits.test_for(adapter.metric)
         self._function_calls = 0

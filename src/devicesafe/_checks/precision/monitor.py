@@ -148,7 +148,9 @@ class StepMonitor:
             first, step = self._finiteness.losses.step, self._context.step
             harm = f"The loss of training step {step:,} is not finite."
             if first is not None and first < step:
-                harm = f"That is in step {step:,}. The loss of training step {first:,} was the first that was not finite."
+                harm = (
+                    f"That is in step {step:,}. The loss of training step {first:,} was the first that was not finite."
+                )
             self._finiteness.is_told |= self._non_finite.blame([loss], harm)
             if non_finite.nonfinite_kind(without_a_scalers_overflow(loss)) is not None:
                 self._finiteness.read()

@@ -24,6 +24,7 @@ _START_CODE = {
     "lazy": "import torch._lazy.ts_backend; torch._lazy.ts_backend.init()",
 }
 _listeners: list[Callable[[str], None]] = []
+imported_back_ends: list[str] = []  # the modules that `doctor --import` has named, which children import too
 _added_here: dict[str, Callable[[], object]] = {}
 
 
@@ -95,8 +96,8 @@ def prepare_side_thread(device_type: str) -> None:
 
 
 def is_reachable_from_a_child(device_type: str) -> bool:
-    """Return whether a fresh process can use the device. We do not know how a PrivateUse1 back end is started."""
-    return device_type not in _added_here and device_type != private_use_name()
+    """Return whether a fresh process can use the device. A PrivateUse1 back end needs its module to be named."""
+    return device_type not in _added_here and (device_type != private_use_name() or bool(imported_back_ends))
 
 
 def is_mps_fallback_enabled() -> bool:

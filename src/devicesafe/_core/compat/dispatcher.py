@@ -14,6 +14,7 @@ _C: Any = torch._C
 
 # They only choose among other ops. A back end that registers a kernel for one does its own choosing there.
 _CHOOSERS = ("aten::lstm", "aten::scaled_dot_product_attention")
+_replacements = 0
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -23,6 +24,20 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 def op_name(op: OpOverload) -> str:
     """Return the name without the overload, such as `aten::cumsum`."""
     return op._schema.name
+
+
+def kernels_of(op: OpOverload, device_type: str) -> tuple[int, int]:
+    """Return what changes when somebody registers a kernel for the op on this kind of device, or takes one away."""
+    key = _C._dispatch_key_for_device(device_type)
+    return _replacements, hash(
+        tuple(line for line in _C._dispatch_dump(op.name()).splitlines() if line.startswith(key))
+    )
+
+
+def note_replaced_kernel() -> None:
+    """Say that a kernel has changed. Two that are registered from the same line look alike to `kernels_of`."""
+    global _replacements
+    _replacements += 1
 
 
 @functools.cache

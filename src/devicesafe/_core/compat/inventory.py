@@ -61,7 +61,7 @@ def _torch_ops() -> Iterator[str]:
         "_push_on_torch_function_stack _pop_torch_function_stack _len_torch_function_stack _get_function_stack_at "
         "_DisableTorchDispatch DisableTorchFunction _ForceDispatchKeyGuard _SetExcludeDispatchKeyGuard "
         "_dispatch_tls_local_include_set _dispatch_tls_local_exclude_set _dispatch_tls_is_dispatch_key_excluded "
-        "_dispatch_key_for_device _parse_dispatch_key "
+        "_dispatch_dump _dispatch_key_for_device _parse_dispatch_key "
         "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_get_all_op_names _has_storage "
         "_get_privateuse1_backend_name _current_autograd_node _DisableAutocast "
         "_autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame _set_deterministic_algorithms",

@@ -20,13 +20,13 @@ from devicesafe._core.dispatch.mode import OpHandler
 from devicesafe._core.errors import DeviceSafeError
 from devicesafe._core.events import Code
 from devicesafe._core.metrics import reasons, widening
+from devicesafe._core.metrics.kin import Kin
 from devicesafe._core.metrics.reasons import FallbackReason
 from devicesafe._core.metrics.states import Checkpoint
 from devicesafe._core.metrics.stock_results import StockResults
 from devicesafe._core.metrics.traits import MetricTraits
 from devicesafe._core.placement import CPU, has_float64
 from devicesafe._core.run import Run, runs_in_progress
-from devicesafe._core.sampling import SeenSignatures
 from devicesafe._core.text import dtype_name
 
 T = TypeVar("T")
@@ -191,7 +191,7 @@ class MetricAdapter:
         self.options = options
         self.min_dtype = widening.MIN_DTYPES[context.config.metric_dtype]
         self.checks_cpu = context.should_audit(CPU) or context.has_user_rules_for_cpu
-        self.seen: dict[tuple[MetricPhase, str], SeenSignatures] = {}  # by phase and device type; `op_watch.py` adds
+        self.kin = Kin()  # its own, until `inspect` finds that of the run's other metrics; `op_watch.py` adds to it
         self.stock_results = StockResults(self.emit)
         self.calls.was_used = self.calls.has_emitted_run_once = False
 

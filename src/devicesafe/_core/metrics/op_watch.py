@@ -43,12 +43,14 @@ def may_be_due(call: MetricCall) -> bool:
     adapter, device_type = call.adapter, call.adapter.device.type
     if device_type == "cpu" and not adapter.checks_cpu:
         return False
-    seen = adapter.seen.get((call.phase, device_type))
+    seen = adapter.kin.seen.get((call.phase, device_type))
     return seen is None or _ends_epoch(adapter, call.phase) or sampling.signature(call.inputs) not in seen.done
 
 
 def _ends_epoch(adapter: MetricAdapter, phase: MetricPhase) -> bool:
-    return phase == "compute" and not (adapter.calls.in_forward or adapter.options.computes_per_batch)
+    if phase != "compute" or adapter.calls.in_forward or adapter.options.computes_per_batch:
+        return False
+    return not adapter.kin.are_many or adapter.update_count > 1
 
 
 def due_watch(adapter: MetricAdapter, phase: MetricPhase, inputs: Sequence[object]) -> DueWatch | None:
@@ -59,7 +61,7 @@ def due_watch(adapter: MetricAdapter, phase: MetricPhase, inputs: Sequence[objec
     ends_epoch = _ends_epoch(adapter, phase)
     signature, compare = None, context.should_audit(device)
     if not ends_epoch:
-        seen = adapter.seen.setdefault((phase, device.type), sampling.SeenSignatures())
+        seen = adapter.kin.seen.setdefault((phase, device.type), sampling.SeenSignatures())
         signature = sampling.signature(inputs)
         if not seen.wants_matching(signature):
             if seen.is_full and signature not in seen.done:
@@ -200,7 +202,7 @@ class OpWatch(OpHandler):
         is_complete = tries is not None and not self._due.is_postponed
         self._emit_what_was_not_checked(phase, is_complete)
         if is_complete and self._due.signature is not None and not (self.reasons and self.reroutes):
-            seen = self._adapter.seen.setdefault((phase, self._device.type), sampling.SeenSignatures())
+            seen = self._adapter.kin.seen.setdefault((phase, self._device.type), sampling.SeenSignatures())
             seen.count(self._due.signature, tries or 1)
 
     def _fall_back(self, phase: MetricPhase, emit: bool) -> None:

@@ -163,6 +163,8 @@ def has_pure_update(metric: Metric) -> bool:
         return False
     # A network may have dropout, and a function of the user's may do anything.
     holds_function = any(
-        inspect.isroutine(value) for name, value in vars(metric).items() if name not in _NOT_FOR_UPDATE
+        inspect.isroutine(value)
+        for name, value in vars(metric).items()
+        if callable(value) and name not in _NOT_FOR_UPDATE
     )
     return not holds_function and not any(module.training for module in metric.children())

@@ -37,6 +37,8 @@ this_thread = _ThisThread()
 
 def members(metric: Metric, adapter: TorchMetricsAdapter) -> list[Metric]:
     """List the metric, and those that it holds as submodules or in plain containers."""
+    if adapter.kin.members:  # it holds plain settings alone
+        return [metric]
     if adapter.inner_metrics is None:
         found = (each.metric for each in discovery.find({"": metric}))
         adapter.inner_metrics = [each for each in found if isinstance(each, Metric) and each is not metric]

@@ -14,7 +14,7 @@ from devicesafe._core.compat import torchmetrics as tm_compat
 from devicesafe._core.compat.torchmetrics import Metric
 from devicesafe._core.dispatch import call_site
 from devicesafe._core.events import Code
-from devicesafe._core.metrics import casts, side_effects, states, widening
+from devicesafe._core.metrics import casts, kin, side_effects, states, widening
 from devicesafe._core.metrics.adapter import MetricAdapter, MetricCall, MetricOptions
 from devicesafe._core.metrics.states import Checkpoint
 from devicesafe._core.metrics.temporary_copy import TemporaryCopy
@@ -62,6 +62,8 @@ class TorchMetricsAdapter(MetricAdapter):
         self.undo_casts()
         self.traits, self.inner_metrics = MetricTraits.of(metric), None
         self.can_run_twice = not self.has_shown_side_effects and side_effects.can_run_twice(metric)
+        if self.can_run_twice and not self.kin.members:  # its ops then depend on its settings and its inputs alone
+            self.kin = kin.join(metric, self.options.context) or self.kin
         if self.device.type == "cpu":  # one that was built from parts on a device does not know it
             tm_compat.set_target_device(metric, states.device_of_parts(metric))
         self.place_states()

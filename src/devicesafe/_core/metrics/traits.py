@@ -51,7 +51,7 @@ class MetricTraits:
             is_pure=states.has_pure_update(metric),
             may_write_inputs=not tm_compat.has_stock_update(metric)
             or isinstance(vars(metric).get("nan_strategy"), float),
-            holds_bound_method=any(_is_networks_method(value) for value in vars(metric).values()),
+            holds_bound_method=any(_is_networks_method(value) for value in vars(metric).values() if callable(value)),
             passes_rows_on=tm_compat.is_among(metric, PASS_ROWS_ON),
             split=chunking.split_for(metric),
             integer_dtype=widening.integer_dtype_for(type(metric).update),

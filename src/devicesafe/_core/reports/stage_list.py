@@ -63,7 +63,7 @@ class StageList:
 
 def _together(first: StageRecord, second: StageRecord) -> StageRecord:
     changes = {"coverage": Coverage.together([first.coverage, second.coverage])}
-    for name in ("seconds", "steps", "audited_steps", "graphs", "graphs_checked"):
+    for name in ("seconds", "steps", "audited_steps", "graphs", "graphs_checked", "checked_earlier"):
         changes[name] = getattr(first, name) + getattr(second, name)
     lists = {name: list(dict.fromkeys(getattr(first, name) + getattr(second, name)))[:_MOST_LINES] for name in LISTS}
     return dataclasses.replace(first, **changes, **lists)  # type: ignore[arg-type]

@@ -82,6 +82,7 @@ class Work:
     error: str | None = None  # the type of the exception that ended it
     audited_steps: int = 0
     coverage: dict[str, Coverage] = dataclasses.field(default_factory=dict)  # by kind of device
+    checked_earlier: int = 0  # distinct ops that count as checked because another run of this process checked them
     devices: list[str] = dataclasses.field(default_factory=list)  # the kinds that a script was seen to train on
     graphs: int = 0
     graphs_checked: int = 0
@@ -117,6 +118,7 @@ class StageRecord:
     unchecked: list[str] = dataclasses.field(default_factory=list)
     caveats: list[str] = dataclasses.field(default_factory=list)
     looked_at: list[str] = dataclasses.field(default_factory=list)
+    checked_earlier: int = 0
     needs_no_audit: bool = False  # it ran on the CPU, whose kernels are audited only on request
     is_trial: bool = False  # a tuner tried a batch size, and it was too large
 
@@ -161,6 +163,7 @@ LISTS = ("metrics", "looked_at", "unchecked", "caveats")
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("stage", "device"), (str,)),
     **dict.fromkeys(("rank", "world_size", "steps", "audited_steps", "graphs", "graphs_checked"), (int,)),
+    "checked_earlier": (int,),
     **dict.fromkeys(("host", "versions", "options"), (dict,)),
     **dict.fromkeys(LISTS, (list,)),
     **dict.fromkeys(("needs_no_audit", "is_trial"), (bool,)),

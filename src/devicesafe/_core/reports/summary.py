@@ -88,7 +88,8 @@ def _describe_checks(stage: StageRecord, shown: list[str]) -> str:
     sentences = [f"Checked: {joined(checked)}."] if checked else []
     if stage.coverage.total.distinct:
         steps = f"; {stage.audited_steps:,} of {counted(stage.steps, 'step')} audited" if stage.audited_steps else ""
-        sentences.append(f"Ops on {stage.device}: {stage.coverage.describe_phases()}{steps}.")
+        earlier = f"; {stage.checked_earlier:,} were checked earlier in this process" if stage.checked_earlier else ""
+        sentences.append(f"Ops on {stage.device}: {stage.coverage.describe_phases()}{steps}{earlier}.")
     elif stage.unchecked and not stage.is_idle:
         sentences.append(stage.unchecked[0])
     sentences += [line for line in stage.unchecked if line.startswith(LEFT_OUT)]

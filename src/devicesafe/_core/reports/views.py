@@ -89,6 +89,8 @@ def add_stages(report: Report, stages: Sequence[StageRecord]) -> None:
             report.caveats.append(f"No op of {stage.name} was checked.")
     report.caveats = list(dict.fromkeys(report.caveats))
     report.notes += changes.describe(report)
+    if earlier := sum(stage.checked_earlier for stage in summed):
+        report.notes.append(f"Of the ops that count as checked, {earlier:,} were checked earlier in the same process.")
     report.unchecked += [line for line in dict.fromkeys([*lines, *report.caveats]) if line not in listed]
 
 

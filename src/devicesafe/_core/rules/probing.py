@@ -24,7 +24,8 @@ from devicesafe._core.configuration import sources
 from devicesafe._core.dispatch import threads
 from devicesafe._core.errors import log_swallowed
 from devicesafe._core.rules import host, probes
-from devicesafe._core.text import brief
+from devicesafe._core.terminal import announce
+from devicesafe._core.text import brief, first_few
 
 START_SECONDS = 600.0  # for the child to import torch and reach the device
 USUAL_START_SECONDS = 5.0  # a machine on which that takes longer gets as much longer for each probe
@@ -59,7 +60,10 @@ def results(
     if fresh or any((path, name) not in _known for name in names):
         with _cache_lock(path):
             cached = _read_cache(path)
-            found = dict(_run_in_children([name for name in names if fresh or name not in cached], device, progress))
+            due = [name for name in names if fresh or name not in cached]
+            if due and not fresh:
+                announce(f"probing {device.type} for a known fault ({first_few(due, 3)}), once for this machine")
+            found = dict(_run_in_children(due, device, progress))
             # A probe that could not run, or died, may do better another day.
             if conclusive := {name: each for name, each in found.items() if each.is_conclusive}:
                 _write_cache(path, cached | conclusive)
@@ -97,6 +101,7 @@ def serving_command(module: str, device: torch.device, arguments: list[str]) -> 
     statements = [
         "import sys",
         "sys.path[:] = sys.argv[1].split('\\n')",
+        *(f"import {name}" for name in devices.imported_back_ends),
         devices.start_code(device.type) or "pass",
         f"from {module} import serve",
         "serve(*sys.argv[2:])",
@@ -190,12 +195,12 @@ def child(command: list[str]) -> Iterator[Callable[[float], ProbeResult]]:
 
 
 def cache_path(device: torch.device) -> Path:
-    return sources.cache_dir() / f"probes-{device.type}-{_fingerprint(device)}.json"
+    return sources.cache_dir() / f"probes-{device.type}-{_fingerprint(device, tuple(devices.imported_back_ends))}.json"
 
 
 @functools.cache
-def _fingerprint(device: torch.device) -> str:
-    digest = hashlib.sha256(repr((host.current(device), torch.version.git_version)).encode())
+def _fingerprint(device: torch.device, imports: tuple[str, ...]) -> str:
+    digest = hashlib.sha256(repr((host.current(device), torch.version.git_version, *imports)).encode())
     switches = ("PYTORCH_MPS_", "PYTORCH_ENABLE_MPS", "NVIDIA_TF32", "ONEDNN_", "DNNL_", "ATEN_CPU", "PJRT_", "XLA_")
     digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith(switches))).encode())
     for source in sorted(Path(probes.__file__).parent.glob("*.py")):

@@ -168,6 +168,7 @@ def _names_chip(chip: str, word: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(word)}(?![0-9])", chip, re.IGNORECASE) is not None
 
 
+@functools.lru_cache(maxsize=1024)
 def _within(version: str | None, ranges: tuple[str, ...], exactly: bool = False) -> bool:
     """Return whether `version` is in any of the ranges. Unless `exactly`, a nightly also counts as its release."""
     if version in (None, ABSENT):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib
+import os
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -17,7 +20,7 @@ from devicesafe._core.reports.report import Report
 from devicesafe._core.rules import loader
 from devicesafe._core.rules.host import Host
 from devicesafe._core.terminal import ProgressLine
-from devicesafe._core.text import suggest
+from devicesafe._core.text import brief, suggest
 from devicesafe._tools import doctor
 from devicesafe._tools.cli import shared
 
@@ -33,6 +36,14 @@ _FOLDER = "devicesafe-sweep"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="mps, cuda, rocm, xpu, xla, lazy or cpu (default: this machine's accelerator)")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this first, for a back end that registers itself only then; may be repeated",
+    )
     other = parser.add_argument_group("another machine", "With any of these, the catalogue alone is asked.")
     other.add_argument("--torch", type=_version, metavar="VERSION", help="such as 2.2.2")
     other.add_argument("--macos", type=_version, metavar="VERSION", help="such as 14.4.1")
@@ -59,10 +70,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    for name in args.imports:
+        _import_back_end(name)
     device = (args.device or _implied_device(args) or devices.available_types()[-1]).strip().lower()
     kind, known = device.partition(":")[0], loader.device_names()
     if kind not in known:
-        raise InputError(f"--device {device!r} is not valid.{suggest(kind, known)} Choose from: {', '.join(known)}.")
+        hint = "If its back end registers itself when it is imported, add --import MODULE."
+        raise InputError(
+            f"--device {device!r} is not valid.{suggest(kind, known)} Choose from: {', '.join(known)}. {hint}"
+        )
     if args.sweep:
         return _sweep("cuda" if kind == "rocm" else device, args)
     if args.ops or args.dtype or args.samples or args.out:
@@ -80,6 +96,18 @@ def run(args: argparse.Namespace) -> int:
     with ProgressLine("probing") as progress:
         report = doctor.doctor(device, config=shared.config(args), slow=args.slow, progress=progress)
     return _show(report, args)
+
+
+def _import_back_end(name: str) -> None:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"--import {name!r} is not the name of a module. Write, for example, torch_npu.")
+    if os.getcwd() not in sys.path:  # as under `python -m`, but without hiding an installed package
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise InputError(f"--import {name} has failed ({brief(error)}).") from None
+    devices.imported_back_ends.append(name)
 
 
 def _show(report: Report, args: argparse.Namespace) -> int:

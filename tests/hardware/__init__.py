@@ -1,0 +1,1 @@
+"""What an owner of a Mac or a GPU runs: `scripts/hardware`."""
