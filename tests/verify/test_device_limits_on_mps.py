@@ -91,7 +91,7 @@ def test_new_ops_wait_once_a_step_has_passed_its_deadline(monkeypatch):
 
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_a_step_with_slow_checks_shows_its_progress(monkeypatch, capsys, is_slow):
-    monkeypatch.setattr(terminal, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(schedule, "QUIET_SECONDS", 0 if is_slow else float("inf"))
     trainer(DeviceSafe(), accelerator="mps").fit(Training(), data(1))
     assert ("checking this step's ops" in capsys.readouterr().err) == is_slow

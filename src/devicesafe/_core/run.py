@@ -263,7 +263,8 @@ class Run:
         handler, before = next(iter(handlers.values()), None), sum(each.seconds for each in observers.values())
         with OpMode(handler, observers, self.context.switch_off, sees_into_metrics=self.kind == "audit").active():
             yield
-        self.context.budget.charge(sum(each.seconds for each in observers.values()) - before)
+        if self.context.budget.share < 1:  # else they look at every step, and would leave audits nothing
+            self.context.budget.charge(sum(each.seconds for each in observers.values()) - before)
 
     def set_in_training_step(self, is_in_step: bool) -> None:
         self._is_in_training_step = is_in_step

@@ -42,4 +42,4 @@ def test_steady_steps_wait_for_nothing_and_a_bad_loss_among_them_is_still_found(
             [getattr(counting.counts, name) for name in ("to_host", "to_device", "items", "implicit_syncs")]
         )
     assert crossings[0] == crossings[1]
-    assert "batch 21 " in found["loss-not-finite"].message
+    assert "step 21 " in found["loss-not-finite"].message

@@ -104,7 +104,7 @@ def test_precision_64_is_never_narrowed_in_silence(capsys):
     ours = lightning(Net(loss), "mps", {}, precision="64-true")
     assert_close(ours, lightning(Net(loss), "cpu", precision="64-true"))
     assert {each.code for each in warnings()} == {"float64-narrowed"}
-    assert "NEEDS ATTENTION" in capsys.readouterr().err
+    assert "WORKED AROUND. devicesafe narrowed float64" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -118,7 +118,7 @@ def test_a_layer_in_a_plain_list_is_explained_and_not_cured(host, capsys):
     assert (warning.code, warning.subject.partition("table")[2]) == ("layer-not-registered", "[0].weight")
     assert "neither trained" in warning.message
     assert "nn.ModuleList" in warning.message
-    assert host is loop or "REFUSED" in capsys.readouterr().err
+    assert host is loop or "ended with RuntimeError. A layer is in a plain list" in capsys.readouterr().err
 
 
 def test_it_is_explained_so_too_where_the_program_expects_the_error():
