@@ -51,7 +51,8 @@ def launcher() -> Iterator[Row]:
 
 def sweep() -> Iterator[Row]:
     for name, target, what in (
-        ("GPT-16", 1.2, "a later 50-step trial on mps: a small GPT"),
+        ("GPT", 1.2, "a later 50-step trial of the GPT on mps"),
+        ("GPT-16", 1.2, "the same with the smaller GPT"),
         ("MLP", 1.2, "the same with four Linear layers"),
         ("cpu", 1.5, "a step that makes a metric"),
         ("mps", 1.5, "the same on simulated mps"),
@@ -89,7 +90,7 @@ def _serve(name: str) -> None:
 
     if name != "cpu":
         testing.simulate_mps()
-    pairs = [(trial(True), trial(False)) for _ in range(TRIALS)][1:]
+    pairs = [(trial(True), trial(False)) for _ in range(3 if name == "GPT" else TRIALS)][1:]
     print(statistics.median(ours / stock for ours, stock in pairs), *map(statistics.median, zip(*pairs, strict=True)))
 
 

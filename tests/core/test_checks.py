@@ -111,8 +111,8 @@ def test_with_no_checks_nothing_of_torch_is_patched(precision):
     assert all(name.startswith(("Metric", "lightning.", "<")) for name in ours.patches), ours.patches
     assert not any(target.startswith(("torch:", "torch.")) for target in ours.targets)
     assert "functions of torchmetrics" in with_all.patches
-    assert callback.report.status == "unchecked"
-    assert "These checks were off: ops, compiled, precision, functions, ranks." in callback.report.unchecked
+    assert callback.report.status == "ok"
+    assert "These checks were off: ops, compiled, precision, functions, ranks, logged." in callback.report.unchecked
 
 
 def test_with_no_checks_a_metric_is_still_exact():
@@ -201,7 +201,7 @@ def test_a_checks_folder_can_be_deleted(tmp_path):
     table = package / "_core" / "check_table.py"
     table.write_text(table.read_text().replace('    "ops": "devicesafe._checks.ops",\n', ""))
     done = python("-c", LOADED.format(steps=[None]), env={"PYTHONPATH": f"{package.parent}:{ROOT}"})
-    assert done.stdout.splitlines() == ["_verify,compiled,functions,precision,ranks", "[]"]
+    assert done.stdout.splitlines() == ["_verify,compiled,functions,logged,precision,ranks", "[]"]
 
 
 @pytest.mark.parametrize("left_out", ["ops", "precision", "functions"])
@@ -324,4 +324,4 @@ def test_a_stage_lists_only_the_metrics_that_it_has_used():
     module, callback = Scorer(MeanMetric), DeviceSafe()
     for stage, name in (("fit", "fitted"), ("test", "tested")):
         logged(module, loader(torch.ones(2)), callback, stage=stage)
-        assert callback.report.details["stages"][0]["metrics"] == [name]
+        assert callback.report.details["stages"][-1]["metrics"] == [name]

@@ -25,7 +25,7 @@ def test_defaults_are_frozen_and_picklable():
         (),
         (),
         None,
-        ("ops", "compiled", "precision", "functions", "ranks"),
+        ("ops", "compiled", "precision", "functions", "ranks", "logged"),
     )
     assert pickle.loads(pickle.dumps(config)) == config
     assert dataclasses.replace(config, audit="never").audit == "never"

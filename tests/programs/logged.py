@@ -255,8 +255,7 @@ def judge(program):
         return "BROKEN: a sound program was told" if is_told else "sound, and quiet"
     if error > 0.0101:
         return "off by over 1%, and told" if is_told else f"BROKEN: off by {error:.1%}, and untold"
-    # A sanity check is an evaluation too, and its value is not among these.
-    if is_told and error < 0.0099 and not (program.sanity_steps and program.host == "lightning"):
+    if is_told and error < 0.0099:
         return f"BROKEN: told, and off by only {error:.2%}"
     return "a mistake that moves the value by under 1%"
 

@@ -67,7 +67,8 @@ def test_the_real_faults_of_this_cpu(tmp_path):
         "-m", "devicesafe", "doctor", "--device", "cpu", "--json", env={"XDG_CACHE_HOME": str(tmp_path)}, check=False
     )
     report = json.loads(done.stdout)
-    assert (done.returncode, done.stderr, report["ok"]) == (1, "", False)
+    assert (done.returncode, report["ok"]) == (1, False)
+    assert all(line.startswith("devicesafe: probing") for line in done.stderr.splitlines())
     assert {each["rule"] for each in report["findings"] if each["evidence"] == "shown"} >= set(
         filter(is_real, ANY_DEVICE)
     )

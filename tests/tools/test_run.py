@@ -34,7 +34,8 @@ def test_arguments_streams_and_the_exit_status_are_the_scripts(tmp_path):
     words = ["--fallback", "x", "--", "-m", "a b", "--help"]
     command = [sys.executable, *RUN, "--fallback", "never", script(tmp_path, body), *words]
     done = subprocess.run(command, input="typed\n", capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (7, f"__main__ {words} {tmp_path} typed False\n", "")
+    assert (done.returncode, done.stdout) == (7, f"__main__ {words} {tmp_path} typed False\n")
+    assert done.stderr == "devicesafe: NOT COVERED. The script never imported torch, so nothing was checked.\n"
 
 
 @pytest.mark.once
@@ -83,7 +84,7 @@ def test_metrics_are_protected_in_the_script_and_in_its_children(tmp_path):
     )
     assert done.stdout == "2.5 2.5 2.5 kept\n"
     assert "summary of the script" in done.stderr
-    assert "1 metric protected" in done.stderr
+    assert "Checked: 1 metric" in done.stderr
     assert json.loads((tmp_path / "log.jsonl").read_text().splitlines()[0])["subject"] == "MeanMetric"
 
 

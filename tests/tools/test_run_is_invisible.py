@@ -40,7 +40,7 @@ def test_a_script_finds_all_as_under_python(tmp_path, program, words):
         )
         for start in ([], [*RUN, "--fallback", "never", *program])
     )
-    assert (stock.stderr, ours.stderr) == ("False\n", "True\n")
+    assert (stock.stderr, ours.stderr.partition("devicesafe: NOT COVERED")[0]) == ("False\n", "True\n")
     assert ours.stdout == stock.stdout
     assert ours.returncode == 5
 

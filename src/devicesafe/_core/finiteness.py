@@ -166,7 +166,7 @@ class Finiteness:
             spoiled = [name for name, each in weights if is_spoiled(each)]
             if self._sums_at_start is None or len(spoiled) > len(weights) / 2:
                 return spoiled[0] if len(spoiled) > len(weights) / 2 else None
-            return next((name for name in spoiled if math.isfinite(self._sums_at_start.get(name, math.nan))), None)
+            return next((name for name in spoiled if math.isfinite(self._sums_at_start.get(name, 0.0))), None)
         return None
 
     @contextlib.contextmanager

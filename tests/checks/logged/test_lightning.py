@@ -1,6 +1,7 @@
 """What `self.log` is given is told if it is not what its name says, and left in peace if it is."""
 
 import gc
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -194,6 +195,59 @@ def test_a_mixed_value_that_is_only_printed():
     module = Logs(lambda m, p, y: m.m.update(improving(m, p), y), lambda m: m.m.compute(), m=tc.BinaryAccuracy())
     fit(module, scored(), scored(), max_epochs=2)
     assert warnings()["passes-mixed"].subject == "m"
+
+
+@pytest.mark.parametrize("hook", ["on_validation_start", "on_validation_end"])
+def test_a_shared_metric_that_is_reset_around_the_validation(hook):
+    class Resets(pl.Callback):
+        pass
+
+    setattr(Resets, hook, lambda self, trainer, module: module.acc.reset())
+    train_step = lambda m, p, y: (m.acc(p, y), m.log("train_acc", m.acc, on_step=False, on_epoch=True))  # noqa: E731
+    module = Logs(lambda m, p, y: m.acc(p, y), train_step=train_step, acc=tc.BinaryAccuracy())
+    training = scored(skill=2)
+    logged, _ = fit(module, training, scored(skill=0), Resets())
+    assert logged["train_acc"] < sk.accuracy_score(training[1], training[0] > 0.5) - 0.2
+    assert warnings()["passes-mixed"].subject == "self.log('train_acc')"
+
+
+def test_the_sanity_check_is_not_judged():
+    data = scored(400, positives=0.12, skill=1.6)
+    fit(with_f1s(**F1_MISTAKES["class"]), scored(), data, batch_size=8, num_sanity_val_steps=3)
+    assert figures(MEAN, warnings()["mean-of-batches"])[1:] == [50, near(f1_of(data))]
+
+
+class Writes(tm.MeanSquaredError):
+    def compute(self):
+        with Path("values.txt").open("a") as file:
+            file.write("a value\n")
+        return super().compute().sqrt()
+
+
+def test_a_metric_that_does_more_than_compute_is_not_run_again():
+    module = Logs(lambda m, p, y: m.log("rmse", m.rmse(p, y)), rmse=Writes())
+    _, report = fit(module, scored(), scored(), pl.callbacks.EarlyStopping("rmse"))
+    assert len(Path("values.txt").read_text().splitlines()) == 8
+    assert report.headline.startswith("PARTLY CHECKED")
+
+
+# ---- NaN -------------------------------------------------------------------------------------------------------------
+
+
+def test_a_validation_loss_that_is_nan():
+    _, report = fit(Logs(lambda m, p, y: m.log("loss", (p - 2).log().mean())), scored(), scored())
+    assert report.headline == "NEEDS ATTENTION. A logged value is NaN: self.log('loss')."
+
+
+@pytest.mark.parametrize(("bad_steps", "codes"), [(range(3, 8), ["logged-nan"]), ([3, 7], [])])
+def test_a_program_that_skips_its_steps_whose_loss_is_nan(bad_steps, codes):
+    class Skips(Logs):
+        def training_step(self, batch, index):
+            self.log("loss", loss := self.weight * (torch.nan if index in bad_steps else 1))
+            return loss if loss.isfinite() else None
+
+    fit(Skips(), scored(), scored())
+    assert list(warnings()) == codes
 
 
 # ---- a loss from rounded targets -------------------------------------------------------------------------------------

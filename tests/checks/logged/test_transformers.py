@@ -112,6 +112,10 @@ class Classifier(torch.nn.Module):
             "divides by a number": lambda: F.cross_entropy(logits, labels) * len(labels) / int(count),
             "knows the steps": lambda: F.cross_entropy(logits, labels) / 4,
             "sums": lambda: total,
+            "knows the rows": lambda: F.cross_entropy(logits, labels) * len(labels) / 32,
+            "sums, and knows the rows": lambda: total / 32,
+            "takes a mean over its rows": lambda: total / len(labels),
+            "takes a mean over its mask": lambda: total / labels.ge(0).sum().clamp(min=1),
         }
         return {"loss": losses[self.how](), "logits": logits}
 
@@ -122,8 +126,9 @@ def points():
 
 
 @needs_counts
-def test_a_model_that_takes_the_count_and_ignores_it():
-    run = make(Classifier("ignores"), points(), gradient_accumulation_steps=4, max_steps=1)
+@pytest.mark.parametrize("how", ["ignores", "takes a mean over its rows", "takes a mean over its mask"])
+def test_a_model_that_takes_the_count_and_ignores_it(how):
+    run = make(Classifier(how), points(), gradient_accumulation_steps=4, max_steps=1)
     run.train()
     whole = make(Classifier("ignores"), points(), False, per_device_train_batch_size=32, max_steps=1)
     whole.train()
@@ -136,7 +141,18 @@ def test_a_model_that_takes_the_count_and_ignores_it():
 
 
 @needs_counts
-@pytest.mark.parametrize("how", ["divides", "divides by a number", "knows the steps", "sums", "is excused"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "divides",
+        "divides by a number",
+        "knows the steps",
+        "knows the rows",
+        "sums",
+        "sums, and knows the rows",
+        "is excused",
+    ],
+)
 def test_losses_that_accumulation_scales_rightly(how):
     run = make(Classifier(how.replace("is excused", "ignores")), points(), gradient_accumulation_steps=4, max_steps=1)
     run.model_accepts_loss_kwargs = how != "is excused"

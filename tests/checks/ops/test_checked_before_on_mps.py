@@ -57,6 +57,13 @@ def test_a_kernel_that_is_replaced_after_its_check_is_found():
     assert [[finding.op for finding in each.findings if finding.is_warning] for each in reports] == [["aten::tanh"]] * 2
 
 
+def test_a_fault_that_begins_at_a_magnitude_is_found_by_the_trainer_that_meets_it():
+    with testing.inject(aten.tanh, lambda real, x: real(x) * torch.where(x.abs() > 15, 0.5, 1)) as fault:
+        assert fit(run=ON_MPS).ok
+        assert fit(Regressor(rate=1e-4, extra=lambda x: x * 30), run=ON_MPS).headline.startswith("REPAIRED")
+    assert fault.calls
+
+
 def test_an_audit_that_is_asked_for_checks_afresh(checked):
     fit(run=ON_MPS)
     checked.clear()

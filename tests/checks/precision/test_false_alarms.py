@@ -192,7 +192,7 @@ def test_a_scalers_product_with_a_float16_loss_is_no_overflow(nan_at):
     options = with_scaler()
     found = fit(Training(step=step), data(14), None, **options)
     assert options["plugins"][0].scaler.get_scale() < 2.0**17
-    assert [event.message[:30] for event in found.values()] == ["The loss of training batch 10 "] * bool(nan_at)
+    assert [event.message[:29] for event in found.values()] == ["The loss of training step 10 "] * bool(nan_at)
 
 
 class Stamped(pl.LightningModule):

@@ -100,7 +100,7 @@ def late(module, x):
 def test_a_later_step_is_told_by_its_number_and_the_advice_names_its_op():
     (event,) = fit(Training(step=late), data(30), "16-true").values()
     assert event.code == "loss-not-finite"
-    assert "batch 21 " in event.message
+    assert "step 21 " in event.message
     assert "audit_budget=1" in event.message
     devicesafe.events(clear=True)
     (event,) = fit(Training(step=late), data(30), "16-true", DeviceSafe(audit_budget=1)).values()

@@ -151,7 +151,7 @@ def test_devicesafe_run_covers_both_libraries_and_functions(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format(prelude="") + FUNCTIONS)
     done = python("-m", "devicesafe", "run", "script.py")
     assert done.stdout.split() == ["90000.0"] * 4 + ["torch.float32", "torch.float16"]
-    assert "4 metrics protected" in done.stderr
+    assert "Checked: 4 metrics" in done.stderr
 
 
 @pytest.mark.once

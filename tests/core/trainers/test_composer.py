@@ -23,9 +23,9 @@ def test_the_mean_of_600_values_after_a_cast(capsys):
     assert evaluated(constant(), batches=data(600, 1)) == 4.0
     assert evaluated(constant(), DeviceSafe(), DeviceSafe(), batches=data(600, 1), loggers=logger) == 2.5
     assert "eval_metrics.eval.value" in {event.subject for event in events("upcast")}
-    assert logger.most_recent_values["devicesafe/upcast"] >= 1
+    assert not [name for name in logger.most_recent_values if name.startswith("devicesafe/")]
     printed = capsys.readouterr().err
-    assert printed.count("devicesafe summary of eval") == printed.count("1 metric protected") == 1
+    assert printed.count("devicesafe summary of eval") == printed.count("Checked: 1 metric") == 1
 
 
 def test_every_evaluator_is_covered_however_it_is_given():

@@ -188,7 +188,7 @@ def test_the_summary_and_the_file(tmp_path, capsys):
         **BF16,
     )
     printed = capsys.readouterr().err
-    assert printed.count("devicesafe summary of validate") == printed.count("3 metrics protected, 4 events") == 1
+    assert printed.count("devicesafe summary of validate") == printed.count("Checked: 3 metrics") == 1
     assert {event.subject for event in events("upcast")} == {"fitted", "validated", "tested"}
     start, *lines, end = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert (start["kind"], end["kind"], end["metrics"]) == ("start", "stage", ["fitted", "tested", "validated"])
@@ -201,8 +201,9 @@ def test_the_summary_and_the_file(tmp_path, capsys):
 @pytest.mark.once
 def test_tensorboard_gets_the_messages(tmp_path):
     pytest.importorskip("tensorboard")
-    logged(Scorer(SumMetric), constant(2), DeviceSafe(), logger=pl.loggers.TensorBoardLogger(tmp_path), **BF16)
-    assert b"[upcast] validated" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.*"))
+    targets, logger = 1e5 + torch.randn(64), pl.loggers.TensorBoardLogger(tmp_path)
+    logged(Scorer(R2Score), loader(targets + 1, targets), DeviceSafe(), logger=logger)
+    assert b"[precision] validated" in b"".join(path.read_bytes() for path in tmp_path.rglob("events.*"))
 
 
 def test_a_metrics_own_options_outrank_the_callbacks():

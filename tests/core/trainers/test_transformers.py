@@ -74,7 +74,7 @@ def test_metrics_are_right_in_each_stage(stage, capsys):
     assert found == pytest.approx([exact] * 2, rel=1e-5)
     assert scores()[:2] == [float("inf")] * 2
     printed = capsys.readouterr().err
-    assert printed.count(f"devicesafe summary of {stage}") == printed.count("2 metrics protected") == 1
+    assert printed.count(f"devicesafe summary of {stage}") == printed.count("Checked: 2 metrics") == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True, "gradient_accumulation_steps": 2}])
@@ -106,12 +106,13 @@ def test_a_result_that_a_step_stores_by_index_keeps_stocks_dtype():
 def test_events_reach_the_loggers_and_the_log_file(tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     make(DeviceSafe(log_file="log.jsonl"), model=Net().half(), optim="adamw_torch", report_to="tensorboard").train()
-    (event,) = events("precision")
+    event, hidden = events("precision")
+    assert hidden.code == "bad-loss-hidden"
     assert "addcdiv" in event.op
     assert event.subject.startswith("layers.")
     assert event.code in [json.loads(line).get("code") for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     (file,) = tmp_path.rglob("events.out.*")
-    assert accumulator.EventAccumulator(str(file)).Reload().Scalars("train/devicesafe/precision")[0].value == 1
+    assert accumulator.EventAccumulator(str(file)).Reload().Scalars("train/devicesafe/precision")[0].value == 2
 
 
 @pytest.mark.parametrize("is_added_later", [False, True])

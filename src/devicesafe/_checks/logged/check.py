@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -90,10 +91,12 @@ class LoggedCheck(Check):
     def logged_in(self, is_training: bool) -> dict[str, Logged]:
         return self._logged[is_training]
 
-    def end_pass(self, is_training: bool) -> None:
+    def end_pass(self, is_training: bool, is_judged: bool = True) -> None:
         """Judge what has been logged for the open pass of this kind. That waits for the device."""
         logged, self._logged[is_training] = list(self._logged[is_training].values()), {}
-        if self._open.pop(is_training, None) is not None:
+        if self._open.pop(is_training, None) is None:
+            return
+        if is_judged:
             self._has_judged = self._has_judged or bool(logged or self.readings)
             self.decisions.follow(self.monitors())
             with suspended(hide_ops=True), arithmetic.no_autocast():
@@ -114,7 +117,9 @@ class LoggedCheck(Check):
     def warn(self, code: Code, logged: Logged, message: str) -> None:
         if any(map(self.context.ignores_path, (logged.subject, *logged.names))):
             return
-        deciders = self.decisions.deciders_of(logged.names) if code is not Code.MEAN_NOT_CHECKED else []
+        deciders = self.decisions.deciders_of(logged.names)
+        if deciders and code is Code.MEAN_NOT_CHECKED:
+            self.run.work.caveats.append(f"{logged.subject}, which is monitored, was not checked. {message}")
         first = f"{joined(deciders)} {'go' if len(deciders) > 1 else 'goes'} by this value. " if deciders else ""
         self.context.emit(code, logged.subject, self.run.device, first + message)
 
@@ -162,6 +167,9 @@ class LoggedCheck(Check):
         is_logged = id(adapter.metric) in self.logged_objects
         return is_logged and not any(each.series.count for each in all_logged)
 
+    def is_logged_in_training(self, metric: object) -> bool:
+        return any(each.metric is metric for each in self._logged[True].values())
+
     def add_reading(self, reading: Reading) -> None:
         earlier = self.readings.get(id(reading.adapter))
         if len(self.readings) < MAX_VALUES and (earlier is None or earlier.mixture is None or reading.mixture):
@@ -195,10 +203,20 @@ class LoggedCheck(Check):
             true = outcome.true
             if true is None and logged.metric is None:
                 true = self.other_true_value(logged)
+            if is_monitored or logged.is_of_steps:
+                self.warn_if_nan(logged, logged.value if outcome.value is None else outcome.value)
             self.decisions.add_subjects(logged.names, [logged.subject, *outcome.paths])
             if is_monitored and (now := self.describe_now()) is not None:
                 self.decisions.add_values(logged.names, now, outcome.value, None if is_distributed() else true)
         judge.of_other_readings()
+
+    def warn_if_nan(self, logged: Logged, value: float | None) -> None:
+        """Warn unless it only follows from a loss or weights that are not finite, which has its own warning."""
+        finiteness = self.run.finiteness
+        if value is None or not math.isnan(value) or (finiteness and (finiteness.is_told or finiteness.read())):
+            return
+        line, now = f" at {logged.line}" if logged.line else "", self.describe_now()
+        self.warn(Code.LOGGED_NAN, logged, f"The value{line} is NaN{f', in {now}' if now else ''}.")
 
 
 def _scores_one_item(batch: object, inputs: Batch) -> bool:

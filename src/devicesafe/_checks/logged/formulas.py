@@ -15,7 +15,7 @@ from devicesafe._core import trees
 from devicesafe._core.compat import arithmetic
 from devicesafe._core.compat import torchmetrics as tm_compat
 from devicesafe._core.compat.torchmetrics import Metric, State
-from devicesafe._core.metrics import stock_results, training
+from devicesafe._core.metrics import side_effects, stock_results, training
 from devicesafe._core.metrics.adapter import Args, Kwargs, MetricAdapter
 from devicesafe._core.metrics.full_precision import float32_by_default
 from devicesafe._core.metrics.subclasses import stock_class
@@ -33,7 +33,9 @@ def can_be_copied(adapter: MetricAdapter) -> bool:
 
 
 def of_states(adapter: TorchMetricsAdapter, states: Mapping[str, State] | None) -> list[float] | None:
-    if states is None or not can_be_copied(adapter):
+    if states is None or tm_compat.children(adapter.metric) or adapter.traits.has_parameters:
+        return None
+    if not adapter.can_run_twice and not side_effects.can_compute_twice(adapter.metric):
         return None
     return _tried(lambda: _copy_with(adapter.metric, states).compute())
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,12 +23,15 @@ from devicesafe._core.events import Code
 from devicesafe._core.placement import HALVES
 from devicesafe._core.run import Pairs, Run, Step, Watcher
 
+LAST_STEPS = 4  # of an epoch; a step's value is told if it is NaN in all of them
+
 
 class LightningCheck(LoggedCheck):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._trainer, self._loader, self._is_among_steps = run.trainer, 0, False
         self._now: str | None = None
+        self._last_steps: dict[str, tuple[Logged, collections.deque[Tensor]]] = {}  # of values that have no mean
         self._rounded = RoundedTargets(run.context)
         if not lightning_results.is_as_expected(run.trainer):
             message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
@@ -62,9 +67,11 @@ class LightningCheck(LoggedCheck):
         elif name in ("on_validation_epoch_end", "on_test_epoch_end", "on_train_epoch_end"):
             self._is_among_steps = False
             step = "" if trainer.val_check_interval == 1.0 else f", step {trainer.global_step:,}"
-            self._now = None if trainer.sanity_checking else f"epoch {trainer.current_epoch}{step}"
+            self._now = f"epoch {trainer.current_epoch}{step}" if self.run.name == "fit" else None
+            if name == "on_train_epoch_end":
+                self._look_at_last_steps()
         elif name in ("on_validation_end", "on_test_end"):
-            self.end_pass(is_training=False)
+            self.end_pass(is_training=False, is_judged=not trainer.sanity_checking)  # whose values are thrown away
             self._rounded.end_evaluation()
         elif name == "on_train_epoch_start":
             self.end_pass(is_training=True)
@@ -114,6 +121,9 @@ class LightningCheck(LoggedCheck):
         meta, all_logged = results[key].meta, self.logged_in(results.training)
         if not isinstance(value, Tensor) and len(self.logged_objects) < MAX_VALUES:
             self.logged_objects.add(id(value))
+        if not meta.on_epoch and results.training and can_be_kept(value) and len(self._last_steps) < MAX_VALUES:
+            with self.guarded():
+                self._keep_steps_value(results[key], key, value)
         if not meta.on_epoch or (key not in all_logged and len(all_logged) >= MAX_VALUES):
             return
         with self.guarded():
@@ -127,9 +137,24 @@ class LightningCheck(LoggedCheck):
                         all_logged[key].series.add(row, batch_size)  # type: ignore[arg-type]
                     self._rounded.note_logged(all_logged[key], row if is_a_mean else None, batch_size)
 
+    def _keep_steps_value(self, item: Any, key: str, value: Any) -> None:
+        if key not in self._last_steps:
+            self._last_steps[key] = self._new_value(item, value), collections.deque(maxlen=LAST_STEPS)
+        if not value.requires_grad:
+            self._last_steps[key][1].append(value)
+
+    def _look_at_last_steps(self) -> None:
+        """A program that skips each step whose loss is NaN shows no loss to a callback, and may train on nothing."""
+        last_steps, self._last_steps = self._last_steps, {}
+        with suspended(hide_ops=True):
+            for logged, values in last_steps.values():
+                if len(values) == LAST_STEPS and all(math.isnan(each) for each in reversed(values)):
+                    self.warn_if_nan(logged, math.nan)
+
     def _new_value(self, item: Any, value: object) -> Logged:
         names = lightning_results.names_of(item)
         logged = Logged(f"self.log({item.meta.name!r})", names, call_site.line_to_mend())
+        logged.is_of_steps = self.run.is_in_step and isinstance(value, Tensor)
         if not isinstance(value, Tensor):
             logged.metric = value
             if lightning_results.is_per_loader(item):

@@ -7,7 +7,7 @@ import threading
 from devicesafe._checks.logged import readings
 from devicesafe._checks.logged.check import LoggedCheck
 from devicesafe._checks.logged.formulas import Batch
-from devicesafe._checks.logged.passes import Feeding
+from devicesafe._checks.logged.passes import Feeding, Pass
 from devicesafe._checks.logged.readings import Reading
 from devicesafe._checks.logged.series import as_row
 from devicesafe._core.compat import torchmetrics as tm_compat
@@ -38,6 +38,8 @@ class LoggedObserver(MetricObserver):
         self._is_aggregator = self._object is not None and readings.is_kind(metric, "BaseAggregator", "Running")
         self._gives_batch_values = not self._is_aggregator and not metric.__module__.startswith(_OF_ONE_ITEM)
         self.feeding = Feeding()
+        self._training_pass: Pass | None = None  # the latest that has fed it
+        self._interrupted_pass: Pass | None = None  # the latest of those after which an evaluation has fed it
         self._inputs: Batch | None = None  # of the call in progress, with the true values that another check has given
 
     def around_call(self, call: MetricCall) -> None:
@@ -49,6 +51,10 @@ class LoggedObserver(MetricObserver):
             return
         is_fed_once_an_epoch = self._is_aggregator and not check.run.is_in_step
         if not is_fed_once_an_epoch and not readings.is_meant_to_span(self._object) and not transforms.is_traced():
+            if check.pass_.is_training:
+                self._training_pass = check.pass_
+            else:
+                self._interrupted_pass = self._training_pass
             with suspended(hide_ops=True):
                 self.feeding.begin(check.pass_, self._object.metric, is_counted=call.phase == "update")
 
@@ -74,6 +80,12 @@ class LoggedObserver(MetricObserver):
         with suspended(hide_ops=True):
             is_per_loader = id(self._object.metric) in check.logged_per_loader
             mixture = readings.mixture_in(self._object, self.feeding, check.ending_pass, is_per_loader)
+        if (
+            mixture is None
+            and self._interrupted_pass == check.pass_
+            and check.is_logged_in_training(self._object.metric)
+        ):
+            mixture = readings.SHARED  # it was reset for the evaluation, so the epoch's training batches are lost
         check.add_reading(Reading(self._object, call_site.line_to_mend(), mixture))
 
     def on_reset(self) -> None:

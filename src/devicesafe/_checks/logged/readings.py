@@ -33,6 +33,9 @@ class Mixture:
         return max(errors, key=errors.__getitem__, default=None)
 
 
+SHARED = Mixture("training with evaluation", "Give training and each evaluation a metric of its own.")
+
+
 @dataclasses.dataclass
 class Reading:
     adapter: TorchMetricsAdapter
@@ -85,7 +88,7 @@ def mixture_in(adapter: TorchMetricsAdapter, feeding: Feeding, now: Pass, is_per
 
 def _describe(own: Pass, others: list[Pass]) -> Mixture:
     if any(each.is_training != own.is_training for each in others):
-        return Mixture("training with evaluation", "Give training and each evaluation a metric of its own.")
+        return SHARED
     if any(each.number != own.number for each in others):
         return Mixture("this evaluation with earlier ones", "Call reset() after compute().")
     return Mixture("this loader's batches with another loader's", "Give each loader a metric of its own.")

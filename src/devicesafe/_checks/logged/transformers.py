@@ -30,7 +30,6 @@ _COMPUTE_LOSS = Patch(
 )
 IGNORED_LABEL = -100
 MAX_TRIES = 3  # evaluation steps that are watched to learn how the loss is made
-_CURE = "Set trainer.model_accepts_loss_kwargs = False, or divide a summed loss by num_items_in_batch."
 
 
 class TransformersCheck(LoggedCheck):
@@ -111,8 +110,9 @@ class TransformersCheck(LoggedCheck):
             return 1.0
         ranks = self._args.world_size
         excess = float(ranks) if ranks > 1 and any(is_close(each, ranks) for each in ops.factors) else 1.0
-        for divisor in (excess * accumulation_steps, accumulation_steps, excess):  # the program's own code may divide
-            if divisor > 1 and any(is_close(each, 1 / divisor) for each in ops.factors):
+        # The program's own code may divide, by these numbers or by a count of rows that holds them.
+        for divisor in (excess * accumulation_steps, accumulation_steps, excess):
+            if divisor > 1 and any(_is_whole(1 / (each * divisor)) for each in ops.factors):
                 return excess * accumulation_steps / divisor
         return excess * accumulation_steps
 
@@ -170,7 +170,9 @@ class TransformersCheck(LoggedCheck):
             numbers = {name: value for name, value in logs.items() if isinstance(value, float) and name != "epoch"}
             for name in (each for each in numbers if each.endswith("_runtime")):
                 self._loss_name = f"{name.removesuffix('_runtime')}_loss"
-            self.logged_in(False).update({name: of_number(name, None, value) for name, value in numbers.items()})
+            for name, value in numbers.items():
+                logged = self.logged_in(False)[name] = of_number(name, None, value)
+                logged.is_of_steps = name == self._loss_name
         elif isinstance(loss := logs.get("loss", logs.get("train_loss")), float):
             self._judge_training_loss(loss, logs.get("grad_norm"))
 
@@ -181,7 +183,7 @@ class TransformersCheck(LoggedCheck):
             figures = "" if loss is None else f" It is logged as {loss:.4g}, and should be about {loss / factor:.4g}."
             if isinstance(norm, float):
                 figures += f" The gradients' norm is {norm:.4g}, and should be about {norm / factor:.4g}."
-            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {_CURE}")
+            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {self._cure()}")
         finiteness = self.run.finiteness
         if loss is not None and math.isfinite(loss) and self._args.logging_nan_inf_filter and finiteness is not None:
             if (step := finiteness.read()) is not None:  # the Trainer has just waited for the device itself
@@ -190,6 +192,11 @@ class TransformersCheck(LoggedCheck):
                     "out such losses, and logs 0 once all are. Pass logging_nan_inf_filter=False to see them."
                 )
                 self.warn(Code.BAD_LOSS_HIDDEN, logged, message)
+
+    def _cure(self) -> str:
+        if getattr(self._trainer, "compute_loss_func", None) is not None:
+            return "In compute_loss_func, divide a summed loss by num_items_in_batch."
+        return "Set trainer.model_accepts_loss_kwargs = False, or divide a summed loss by num_items_in_batch."
 
     def _describe_excess(self, factor: float) -> str:
         return (
@@ -214,7 +221,7 @@ class TransformersCheck(LoggedCheck):
             return None
         if factor > 1:
             figures = f" It is logged as {value:.4g}, and should be about {value / factor:.4g}."
-            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {_CURE}")
+            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {self._cure()}")
         if not count.plain:
             return None
         given, true = loss.weighted / factor if has_ranks else value, total.plain / count.plain
@@ -233,6 +240,10 @@ class TransformersCheck(LoggedCheck):
         if self.context.has_check("logged"):
             self._judge_training_loss(None)
         super().finish(work)
+
+
+def _is_whole(number: float) -> bool:
+    return math.isfinite(number) and round(number) >= 1 and is_close(number, round(number))
 
 
 def _counted(labels: Tensor, first: int) -> Tensor:

@@ -30,6 +30,7 @@ class Logged:
     number: float | None = None
     series: Series = dataclasses.field(default_factory=Series)
     metric: object = None
+    is_of_steps: bool = False
     tolerance: float = 1e-5  # to which the number is known, by its dtype
 
     @functools.cached_property

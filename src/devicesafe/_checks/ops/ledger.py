@@ -178,7 +178,8 @@ class Ledger:
             record.gap = Gap(Code.OP_INCONCLUSIVE, f"it raised {type(error).__name__}, and so gave no result")
 
     def note_ignored(self, call: Call, site: CallSite) -> None:
-        self.count(call, site).gap = _IGNORED
+        record = self.count(call, site)
+        record.gap, record.is_checked, record.was_checked_earlier = _IGNORED, False, False
 
     def retract(self, call: Call, gap: Gap) -> None:
         """Count a call as unchecked after all, since its check has turned out to prove nothing."""

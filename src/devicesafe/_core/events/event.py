@@ -50,6 +50,7 @@ class Code(enum.Enum):
     LOSS_TARGETS_ROUNDED = "precision", "loss-targets-rounded"
     EVAL_LOSS_UNWEIGHTED = "precision", "eval-loss-unweighted"
     LOSS_MISSCALED = "precision", "loss-misscaled"
+    LOGGED_NAN = "precision", "logged-nan"
     BAD_LOSS_HIDDEN = "precision", "bad-loss-hidden"
     FLOAT64_NARROWED = "precision", "float64-narrowed"
     CONSTANTS_ROUNDED = "precision", "constants-rounded"

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from devicesafe._core import trees
 from devicesafe._core.compat import arithmetic, original_calls
+from devicesafe._core.dispatch import threads
 from devicesafe._core.dispatch.mode import FunctionMode
 from devicesafe._core.events import Code
 from devicesafe._core.metrics import training
@@ -70,11 +71,11 @@ def _with_float32_default(work: Work) -> object:
 
 def _without_tf32(adapter: MetricAdapter, device: torch.device, work: Work) -> object:
     mode = arithmetic.matmul_mode(device.type)
-    if not training.is_main_thread_of_run() and not is_only_thread():
+    if not is_only_thread() and not (training.is_main_thread_of_run() and threads.is_only_computing_thread()):
         if mode:
             message = (
-                f"Its matmuls may round to {mode.upper()}: it runs in another thread than the trainer's, whose own "
-                "arithmetic would change with that switch. Call it in the trainer's thread."
+                f"Its matmuls may round to {mode.upper()}: another thread is at work, whose own arithmetic would "
+                "change with that switch. Use metric_dtype='float64', or call it while no other thread uses torch."
             )
             adapter.emit(Code.PRECISION_NOT_CHECKED, device, message)
         return work()

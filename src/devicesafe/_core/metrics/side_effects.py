@@ -5,6 +5,7 @@ This goes by a list of what is known to be harmless. A doubt holds the second ru
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import enum
 import functools
@@ -26,6 +27,7 @@ _ONLY_COMPUTE = _FRAMEWORKS | {"math", "numpy", "scipy", "sklearn", "einops", "t
 # The parts of those packages that draw from a stream which is not rewound, reach other ranks, or write somewhere.
 _ACTING_MODULES = ("torch.distributed", "torch.autograd", "torch.serialization", "numpy.random")
 _ACTING_NAMES = frozenset({"random", "distributed", "autograd", "backward", "register_hook", "save", "print", "open"})
+_WRITING_NAMES = ("save", "write", "tofile", "dump", "memmap", "to_csv")  # and those that begin so
 _OURS = frozenset({"update", "compute", "_devicesafe"})
 
 
@@ -55,6 +57,25 @@ def _is_harmless(metric: object) -> bool:
     return not is_any_training and all(_is_harmless_name(value, set()) for value in held if inspect.isroutine(value))
 
 
+def can_compute_twice(metric: Metric) -> bool:
+    """Return whether `compute`, with the methods that it calls and the attributes that they name, only computes."""
+    cls, seen, waiting = stock_class(metric), {"compute"}, ["compute"]
+    own = {**vars(metric), **tm_compat.children(metric)}
+    skipped = _OURS | tm_compat.base_attributes() | tm_compat.defaults(metric).keys()
+    while waiting:
+        name = waiting.pop()
+        if name in own and name not in skipped and not _is_plain_data(own[name]):
+            return False
+        for member in (vars(base).get(name) for base in cls.__mro__ if not is_frameworks(base)):
+            function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+            if inspect.isfunction(function):
+                if not _is_harmless_name(function, set()):
+                    return False
+                names = {each for code in _with_nested(function.__code__) for each in code.co_names} - seen
+                seen, waiting = seen | names, [*waiting, *names]
+    return inspect.ismethod(inspect.unwrap(metric.compute))
+
+
 def is_frameworks(cls: type) -> bool:
     return _package(cls.__module__) in _FRAMEWORKS
 
@@ -80,8 +101,11 @@ def _is_plain_data(value: object) -> bool:
 
 def _is_harmless_name(value: object, seen: set[object]) -> bool:
     """Return whether code may call or read this value, which a global or a variable of a closure holds."""
-    if type(value) in trees.ATOMS or isinstance(value, (type, enum.Enum)):
+    if type(value) in trees.ATOMS or isinstance(value, enum.Enum):
         return True
+    if isinstance(value, type):  # to make a Path or a writer is the first step to a side effect
+        holds_data = issubclass(value, (nn.Module, enum.Enum, BaseException, tuple, dict, list))
+        return holds_data or dataclasses.is_dataclass(value) or _only_computes(value.__module__)
     if isinstance(value, (tuple, frozenset)):
         return all(_is_harmless_name(item, seen) for item in value)
     if isinstance(value, types.ModuleType):
@@ -99,11 +123,15 @@ def _is_harmless_function(function: types.FunctionType, seen: set[object]) -> bo
         return True
     seen.add(function)
     for code in _with_nested(function.__code__):
-        if not _ACTING_NAMES.isdisjoint(code.co_names):
+        if not _ACTING_NAMES.isdisjoint(code.co_names) or any(
+            name.startswith(_WRITING_NAMES) for name in code.co_names
+        ):
             return False
         for instruction in dis.get_instructions(code):
             name = instruction.argval
-            if instruction.opname == "STORE_GLOBAL":
+            if instruction.opname == "STORE_GLOBAL" or (
+                instruction.opname == "IMPORT_NAME" and not _only_computes(name)
+            ):
                 return False
             if instruction.opname == "STORE_DEREF" and name in function.__code__.co_freevars:
                 return False

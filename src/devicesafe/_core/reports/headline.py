@@ -9,7 +9,7 @@ from typing import Literal
 from devicesafe._core.events import Code, explanations
 from devicesafe._core.reports import changes
 from devicesafe._core.reports.data import Finding, ReportData
-from devicesafe._core.reports.stages import StageRecord
+from devicesafe._core.reports.stages import SCRIPT, StageRecord
 from devicesafe._core.text import counted, joined
 
 Status = Literal["ok", "partial", "unchecked", "repaired", "fault"]
@@ -133,7 +133,7 @@ def _describe(fault: Finding) -> str:
     if fault.code in _OPENS_WITH_ITS_NEWS:
         return fault.message.partition(". ")[0].rstrip(".") + "."
     place = f"{fault.op} in {fault.subject}" if fault.op else fault.subject
-    return f"{explanation.title}: {place}.".replace("`", "")
+    return (f"{explanation.title}." if place == "loss" else f"{explanation.title}: {place}.").replace("`", "")
 
 
 def _without_warning(report: ReportData) -> Headline:
@@ -156,7 +156,9 @@ def _without_warning(report: ReportData) -> Headline:
         checks = Headline("ok", "OK", "")
     if checks.status != "ok":
         return dataclasses.replace(checks, text=f"{news} {checks.text}" if done else checks.text)
-    return Headline("ok", "CORRECTED" if corrected else "OK", f"It finished. {news} {checks.text}".strip())
+    # An exit handler cannot see a script's exit status.
+    ending = "It raised no error." if report.stages and report.stages[-1].stage == SCRIPT else "It finished."
+    return Headline("ok", "CORRECTED" if corrected else "OK", f"{ending} {news} {checks.text}".strip())
 
 
 def _without_fault(report: ReportData) -> Headline:

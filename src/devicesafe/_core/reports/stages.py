@@ -71,6 +71,7 @@ class Coverage:
 
 # In a log, these stand where an event has its kind.
 START, END = "start", "stage"
+SCRIPT = "the script"  # the name of a stage that is a whole process
 LEFT_OUT = "These checks were off: "
 
 

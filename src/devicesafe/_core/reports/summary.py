@@ -34,7 +34,12 @@ def _page(report: ReportData, stage: StageRecord, details: str, page: Page) -> P
     head = headline.of(report)
     page.add(f"devicesafe summary of {stage.stage}: {head}", head.colour)
     events = report.details["events"]
-    _add_warnings(page, [event for event in events if LEVELS[event["kind"]] >= logging.WARNING], stage)
+    warnings = [event for event in events if LEVELS[event["kind"]] >= logging.WARNING]
+    earlier = [event for event in warnings if event.get("during", stage.stage) != stage.stage]
+    _add_warnings(page, [event for event in warnings if event not in earlier])
+    for name in dict.fromkeys(event["during"] for event in earlier):
+        topics = dict.fromkeys(f"{each['subject']} [{each['code']}]" for each in earlier if each["during"] == name)
+        page.add(f"First seen during {name}: {first_few(list(topics), _MOST_TOPICS)}.", "yellow", 2, "! ")
     costs = [event["message"] for event in events if event["code"] == Code.BYTES_MOVED.text]
     for line in (*costs[:_MOST_LINES], *changes.describe(report)):
         page.add(line, None, 2)
@@ -48,7 +53,7 @@ def _page(report: ReportData, stage: StageRecord, details: str, page: Page) -> P
     return page
 
 
-def _add_warnings(page: Page, warnings: list[dict[str, Any]], stage: StageRecord) -> None:
+def _add_warnings(page: Page, warnings: list[dict[str, Any]]) -> None:
     """Say once for each code what happened, where, and what to do. The messages were logged as they came."""
     by_code: dict[str, list[dict[str, Any]]] = {}
     for event in warnings:
@@ -57,11 +62,11 @@ def _add_warnings(page: Page, warnings: list[dict[str, Any]], stage: StageRecord
         explanation = explanations.of(code)
         if explanation is None or explanation.shows_message:  # None from a rank with another release, or a new check
             for event in events[:_MOST_NAMES]:
-                page.add(f"{_place(event, stage)}: {event['message']} [{code}]", "red", 2, "! ")
+                page.add(f"{_place(event)}: {event['message']} [{code}]", "red", 2, "! ")
             if others := [event["subject"] for event in events[_MOST_NAMES:]]:
                 page.add(f"The same for {first_few(others, _MOST_NAMES)}.", None, 4)
             continue
-        places = list(dict.fromkeys(_place(event, stage) for event in events))
+        places = list(dict.fromkeys(_place(event) for event in events))
         where = first_few(places, _MOST_LINES if code in _LINES_TO_MEND else _MOST_NAMES)
         colour, mark = ("red", "! ") if explanations.is_unresolved(explanation.kind, code) else ("yellow", "+ ")
         page.add(f"{explanation.title}: {where}. [{code}]".replace("`", ""), colour, 2, mark)
@@ -70,7 +75,7 @@ def _add_warnings(page: Page, warnings: list[dict[str, Any]], stage: StageRecord
         page.add(f"Also: {', '.join(list(by_code)[_MOST_TOPICS:])}.", None, 2, "! ")
 
 
-def _place(event: dict[str, Any], stage: StageRecord) -> str:
+def _place(event: dict[str, Any]) -> str:
     place = f"{event['subject']} ({event['layer']})" if "layer" in event else event["subject"]
     if event["op"]:
         place = f"{event['op']} in {place}"
@@ -78,7 +83,7 @@ def _place(event: dict[str, Any], stage: StageRecord) -> str:
         place += f" on rank {', '.join(map(str, event['ranks']))}"
     if event["code"] in _DATED and "step" in event:
         place += f", from step {event['step']:,}"
-    return place if event.get("during", stage.stage) == stage.stage else f"{place}, during {event['during']}"
+    return place
 
 
 def _describe_checks(stage: StageRecord, shown: list[str]) -> str:

@@ -20,6 +20,7 @@ from devicesafe._core.context import RunContext
 from devicesafe._core.errors import DeviceSafeError
 from devicesafe._core.events import recording
 from devicesafe._core.patches import Patch
+from devicesafe._core.reports import stages
 from devicesafe._core.reports.history import History
 from devicesafe._core.run import Run
 
@@ -50,7 +51,7 @@ class ProtectedProcess:
     def __init__(self) -> None:
         dynamo_import.leave_to_the_script()
         self._context = RunContext(Config())
-        self._run = Run(self._context, "script", "the script")  # never ended: exit handlers are protected too
+        self._run = Run(self._context, "script", stages.SCRIPT)  # never ended: exit handlers are protected too
         self._metrics_used: Counter[str] = Counter()  # outside any trainer, by class
         self._uncovered: dict[str, Callable[[], None]] = {
             "torchmetrics": self._cover_metrics,
