@@ -19,6 +19,7 @@ from benchmarks.training import Learner
 from devicesafe.lightning import DeviceSafe
 from tests.support import devices
 
+MODELS = ("MLP", "GPT", "ResNet-18")
 FIRST_STEPS, LEAST_STEPS = 4, 8
 SECONDS = 1.5  # of steady steps, in each run
 
@@ -54,7 +55,7 @@ def main(name: str) -> None:
     quieten()
     device = devices.start(name)
     print(f"{'':12}{'steady step':>12}{'in stock':>12}{'first steps, added':>22}")
-    for model in ("MLP", "GPT") if name in ("xla", "simulated-mps") else ("MLP", "GPT", "ResNet-18"):
+    for model in MODELS[: {"xla": 1, "simulated-mps": 2}.get(name)]:  # those two compute on the CPU
         runs = [times(model, device, has_callback) for has_callback in (False, True, False, True)]
         ours, stock = min(runs[1][1], runs[3][1]), min(runs[0][1], runs[2][1])
         print(f"{model:12}{ours / stock:12.3f}{show(stock):>12}{runs[1][0] - runs[2][0]:20.1f} s", flush=True)

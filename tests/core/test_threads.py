@@ -94,3 +94,24 @@ def test_wrapped_metrics_that_are_checked_in_four_threads():
         assert list(pool.map(total, range(4))) == [0, 15, 30, 45]
     assert leaks() == []
     assert_compiling_works()
+
+
+def test_a_metric_leaves_tf32_alone_while_another_thread_may_compute():
+    class Reads(SumMetric):
+        def update(self, value):
+            levels.append(torch.get_float32_matmul_precision())
+
+    def work_of_the_users():
+        stop.wait()
+
+    levels, stop, metric = [], threading.Event(), devicesafe.wrap(Reads())
+    torch.set_float32_matmul_precision("medium")
+    try:
+        metric.update(1.0)
+        (other := threading.Thread(target=work_of_the_users)).start()
+        metric.update(1.0)
+        stop.set(), other.join()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert levels == ["highest", "medium"]
+    assert "precision-not-checked" in [event.code for event in devicesafe.events()]

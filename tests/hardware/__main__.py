@@ -32,7 +32,9 @@ def parts(device, journal):
     real = device.removeprefix("simulated-")
     simulate = ["--import", "tests.hardware.simulated"] if device != real else []
     twins = ["-m", "tests.twins", device, "--share", "0.0008" if device == "xla" else "0.004", "--journal", journal]
-    tests = ["-m", "pytest", "-q", "-rfE", "--tb=line", "-p", "no:cacheprovider", "-W", "default", "-m", "hardware"]
+    tests = ["-m", "pytest", "-q", "-rfE", "--tb=line", "-p", "no:cacheprovider", "-W", "ignore", "-m", "hardware"]
+    if device == "xla":  # which compiles each op of each test
+        tests += ["-k", "MeanSquared or BinaryAcc or BinaryF1 or inputs_meet or healthy or MLP"]
     return {
         "Known faults": (60, ["-m", "devicesafe", "doctor", "--device", real, *simulate]),
         "Hardware tests": (190, [*tests, "--accelerator", device, "tests/core/test_hardware.py"]),

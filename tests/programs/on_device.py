@@ -10,6 +10,8 @@ import time
 import traceback
 import warnings
 
+import torch
+
 import devicesafe
 from tests.programs import hosts, worker
 from tests.programs.program import COUNT, generate
@@ -19,6 +21,7 @@ from tests.support import devices
 
 def outcome_of(program, side):
     devicesafe.events(clear=True)
+    torch.compiler.reset()
     with contextlib.redirect_stderr(io.StringIO()) as output:
         try:
             outcome = worker.run_rank(program, side, rank=0, port=None)
@@ -35,13 +38,17 @@ def main():
     parser.add_argument("--seconds", type=float, default=600, help="after which no further program is begun")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    hosts.device = devices.start(args.device)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    hosts.device = devices.start(args.device)
     counts, end = collections.Counter(), time.monotonic() + args.seconds
     for program in map(generate, range(COUNT)):
         if program.host == "lightning" and program.ranks == 1 and program.can_run_here and time.monotonic() < end:
-            verdict = judge(program, outcome_of(program, "stock"), outcome_of(program, "callback"))
+            stock, ours = outcome_of(program, "stock"), outcome_of(program, "callback")
+            if repaired := {event.rule for event in devicesafe.events() if event.kind == "repair" and event.rule}:
+                counts[f"programs that are wrong in stock, and repaired ({', '.join(sorted(repaired))})"] += 1
+                continue
+            verdict = judge(program, stock, ours)
             counts += verdict.counts
             if verdict.broken:
                 counts["programs that break a promise"] += 1

@@ -29,6 +29,8 @@ def test_it_survives_a_crash_and_finds_a_real_fault(monkeypatch, tmp_path, capsy
     assert "erfinv in bfloat16 crashed" in text
     assert "aten::linalg_matrix_exp on cpu is wrong" in text
     assert "None" not in text
+    assert "repaired only once devicesafe is given the sweep's rule file (1)" in text
+    assert "devicesafe repairs it (" not in text
     assert len(json.loads((folder / "report.json").read_text())["findings"]) == 2
     assert 'remedy = "upcast"' in (folder / "rules.toml").read_text()
     assert "WRONG" in python(folder / "cpu-linalg-matrix-exp.py", check=False).stdout

@@ -13,6 +13,7 @@ from torchmetrics import MeanSquaredError
 from torchmetrics.functional import mean_squared_error
 
 import devicesafe
+from devicesafe.cli import main
 from tests.support.helpers import ROOT, WARNINGS, events, python, values
 
 pytest.importorskip("accelerate")
@@ -166,3 +167,30 @@ def test_the_accelerate_example():
     assert found == pytest.approx(right, abs=1e-4)
     assert right > 0.4
     assert "[upcast] r2_score" in done.stdout
+
+
+def test_an_evaluation_that_runs_no_step_is_said_to_be_unseen():
+    class WithEvaluator(transformers.Trainer):
+        def evaluate(self):
+            return {"eval_loss": self.model(torch.ones(2))}
+
+    arguments = transformers.TrainingArguments("out", use_cpu=True, report_to="none")
+    WithEvaluator(torch.nn.Linear(2, 1), arguments, callbacks=[callback := DeviceSafe()]).evaluate()
+    assert callback.report.headline.startswith("NOT COVERED")
+    assert "any model that it ran was not checked" in callback.report.caveats[0]
+
+
+def test_batches_that_are_too_large_are_no_stages_of_their_own():
+    class NeedsSmallBatches(torch.nn.Linear):
+        def forward(self, x):
+            if len(x) > 6:
+                raise RuntimeError("CUDA out of memory.")
+            return {"loss": super().forward(x).mean()}
+
+    callback = DeviceSafe(audit="always", log_file="log.jsonl")
+    options = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments("out", auto_find_batch_size=True, max_steps=3, **options)
+    rows = [{"x": row} for row in torch.randn(32, 2)]
+    transformers.Trainer(NeedsSmallBatches(2, 1), arguments, train_dataset=rows, callbacks=[callback]).train()
+    assert callback.report.ok
+    assert main(["report", "log.jsonl", "--min-coverage", "0.5"]) == 0
