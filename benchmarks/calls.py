@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
+import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins import HalfPrecision
@@ -16,9 +17,8 @@ from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from benchmarks.timing import Row, race
-from devicesafe import Config, colocate, wrap
-from devicesafe._core.context import RunContext
-from devicesafe._core.trainers.callback import Stage
+from devicesafe import colocate, wrap
+from devicesafe.lightning import DeviceSafe
 
 Pair = collections.namedtuple("Pair", "ids mask")
 
@@ -59,12 +59,17 @@ def functions() -> Iterator[Row]:
         return race(name, None, *(functools.partial(each, *batch, num_classes=10) for each in pair), calls=10)
 
     yield timed("wrap(multiclass_accuracy)", wrap(multiclass_accuracy), multiclass_accuracy)
-    stage = Stage(
-        RunContext(Config()), "validate", torch.nn.Identity(), torch.device("cpu"), dict
-    )  # as a callback does
-    row = timed("multiclass_accuracy in a run", multiclass_accuracy, multiclass_accuracy.__wrapped__)
-    stage.end()
-    yield row
+    rows = []
+
+    class Timing(pl.LightningModule):
+        def validation_step(self, batch: torch.Tensor) -> None:
+            if batch.item() == 9:  # The first steps are watched.
+                rows.append(timed("multiclass_accuracy in a run", multiclass_accuracy, multiclass_accuracy.__wrapped__))
+
+    callbacks: list[pl.Callback] = [DeviceSafe(checks=["functions"])]
+    trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks, logger=False, enable_progress_bar=False)
+    trainer.validate(Timing(), torch.utils.data.DataLoader(torch.arange(10)), verbose=False)
+    yield from rows
 
 
 def batches() -> Iterator[Row]:

@@ -33,7 +33,8 @@ PATCHES_HEAD = f"""# Patches
 {NOTE.format("each `Patch` in the source")}
 
 This is all that devicesafe changes in other libraries and in the process. Each is undone when its last user leaves.
-With `checks=[]` only the core's are made, and those in torch only during a metric's call.
+With `checks=[]` only the core's are made, and those in torch only during a metric's call or while a step
+on an accelerator is watched for refusals.
 
 | Of | What is patched | While | Why |
 |---|---|---|---|

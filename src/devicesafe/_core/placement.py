@@ -154,7 +154,8 @@ def colocate(
     >>> outputs.dtype, batch["labels"].dtype
     (torch.float64, torch.int64)
 
-    float64 bound for a device without it is narrowed to float32, with a `precision` event.
+    float64 bound for a device without it is narrowed to float32, with a `precision` event. A tree that is cyclic, or
+    over 100 levels deep, raises `DeviceSafeError`.
     """
     if sources.is_switched_off():
         return trees

@@ -28,7 +28,7 @@ _EXACT_MATMUL = "exact float32 matmuls"
 _MPS_HAS_AUTOCAST = torch.__version__ >= "2.5"
 _TF32 = Patch(
     what="The switches for TF32",
-    when="a metric is called in the trainer's thread, or a check asks the device again",
+    when="a metric is called and no other thread may be using torch, or a check asks the device again",
     why="To make float32 arithmetic exact. torch has no switch for one thread",
 )
 _switched_off: list[None] = []  # one item for each TF32 switch that some thread holds off

@@ -53,6 +53,10 @@ def compare(
     A difference is a fault if an op fails an `audit`, or if it is over three times what perturbing every op of the
     float64 run by its rounding error does. It costs about ten runs, up to five of them in float64 on the CPU. With
     `compile`, it clears torch.compile's caches.
+
+    Tensors are compared with dropout off. With it on, the ops are audited, and in float32 the gradient must be the
+    slope of the forward pass under the same draws. `report.unchecked` lists constant or NaN inputs, outputs that hardly
+    depend on the input, and tensors that rounding alone moves by a sixth of their size.
     """
     target = as_device(devices.available_types()[-1] if device is None else device, "compare")
     _validate(model, target, dtype, autocast)
