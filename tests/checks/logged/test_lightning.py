@@ -278,7 +278,7 @@ def test_a_long_evaluation_has_only_its_first_batches_watched():
 
 def test_rounding_that_does_not_matter():
     net, x = torch.nn.Linear(8, 1), torch.randn(512, 8)
-    module = Logs(lambda m, x, y: m.log("loss", F.mse_loss(m.net(x)[:, 0], y)), net=net)
+    module = Logs(lambda m, x, y: m.log("loss", F.l1_loss(m.net(x)[:, 0], y)), net=net)
     validate(module, (x, x.sum(1)), precision="bf16-true")
     assert not warnings()
 

@@ -50,14 +50,20 @@ def uneven_rows():
     return rows
 
 
-def gpt():
+def with_seeded_weights(model):
+    """Releases of transformers draw the weights in different orders."""
     torch.manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):
+        torch.nn.init.normal_(weight, std=0.6)
+    return model
+
+
+def gpt():
     sizes = {"vocab_size": 4, "n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
-    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=0.6))
+    return with_seeded_weights(hf.GPT2LMHeadModel(hf.GPT2Config(**sizes)))
 
 
 def llama():
-    torch.manual_seed(0)
     sizes = {
         "vocab_size": 4,
         "hidden_size": 8,
@@ -65,7 +71,7 @@ def llama():
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
     }
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, initializer_range=0.6))
+    return with_seeded_weights(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)))
 
 
 @pytest.mark.parametrize(("model", "shift"), [(Tagger, 0), (gpt, 1), (llama, 1)])
