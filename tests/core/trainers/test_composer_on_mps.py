@@ -137,6 +137,7 @@ def test_only_the_watched_batches_are_copied_to_the_host():
             run.eval(data(256 * batches, 256))
         return counts.to_host_bytes
 
+    assert copied(8) > 256 * 4  # The first trainer checks a batch's ops, which then stay checked.
     assert 0 <= copied(40) - copied(8) < 32 * 256 * 4 / 2  # Composer's own bookkeeping, and not the outputs
 
 
