@@ -24,6 +24,9 @@ from tests.support.helpers import free_port, trainer
 WARM_UP = 12  # steps
 MINUTES = 5
 PAIRS = 3
+# glibc gives freed memory back, and faults it in again in the next step. How much is a matter of chance in each process,
+# and moves ResNet's step by a tenth either way.
+KEEP_THE_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
 class Learner(pl.LightningModule):
@@ -112,8 +115,8 @@ class CopyClock:
 def _on_one_core(model: str, kinds: tuple[str, str], seconds: float, warm_up: int) -> list[list[float]]:
     """Two runs share one core, so the scheduler interleaves them finely, and both meet the same noise."""
     with tempfile.TemporaryDirectory() as folder:
-        cache = {} if warm_up else {"DEVICESAFE_CACHE_DIR": folder}  # a whole run pays for its probes too
-        runs = [child(__name__, model, kind, seconds, warm_up, folder, **cache) for kind in kinds]
+        env = KEEP_THE_HEAP if warm_up else {"DEVICESAFE_CACHE_DIR": folder}  # a whole run pays for its probes too
+        runs = [child(__name__, model, kind, seconds, warm_up, folder, **env) for kind in kinds]
         for run in runs:
             run.stdout.readline()
         for run in runs:
