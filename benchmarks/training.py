@@ -24,8 +24,8 @@ from tests.support.helpers import free_port, trainer
 WARM_UP = 12  # steps
 MINUTES = 5
 PAIRS = 3
-# glibc gives freed memory back, and faults it in again in the next step. How much is a matter of chance in each process,
-# and moves ResNet's step by a tenth either way.
+# glibc gives freed memory back, and faults it in again in the next step. How much is a matter of chance in each
+# process, and moves ResNet's step by a tenth either way.
 KEEP_THE_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
