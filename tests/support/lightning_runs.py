@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 
 import torch
 from torchmetrics import MeanAbsoluteError
@@ -32,6 +33,8 @@ class Regression(Scorer):
 
 def trained(*callbacks, prepare=lambda module: module, device=None, **options):
     torch.manual_seed(3)
+    if str(device).startswith("xla"):  # whose stream torch does not seed
+        importlib.import_module("torch_xla").manual_seed(3)
     module, data = Regression(), loader(torch.randn(100, 4), torch.randn(100))
     make = trainer if device is None else functools.partial(trainer_on, device)
     make(*callbacks, max_epochs=2, **options).fit(prepare(module), data)
