@@ -100,6 +100,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def on_two_ranks():
+    """Python's arguments that launch the script after them on two ranks of this machine."""
+    address = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    return ("-m", "torch.distributed.run", "--nproc-per-node=2", *address)
+
+
 def rule_file(folder, body, name="rules.toml"):
     path = folder / name
     path.write_text(f'format = 1\n[[fault]]\nid = "ours"\nsummary = "wrong on our build"\n{body}\n')

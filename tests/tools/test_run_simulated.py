@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.helpers import free_port, python
+from tests.support.helpers import on_two_ranks, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulated device needs Linux")
 
@@ -80,13 +80,7 @@ def test_a_script_that_a_mac_runs_passes(tmp_path):
 
 def test_one_tensor_is_listed_once_for_all_ranks(tmp_path):
     (tmp_path / "train.py").write_text(ON_TWO_RANKS)
-    launcher = (
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    done = simulated("-m", *launcher, "train.py")
+    done = simulated(*on_two_ranks(), "train.py")
     assert done.stderr.count("devicesafe [repair]") == 1, done.stderr
     assert "a Mac would refuse 1 thing" in done.stderr
 

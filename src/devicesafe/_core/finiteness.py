@@ -88,13 +88,12 @@ class Finiteness:
         self._context, self._model, self._device = context, model, device
         self.losses = FirstBadStep()
         self.is_told = False  # a check sets it too, when it has named the op at fault
-        self._step = self._steps_since_bad_loss = 0
+        self._steps_since_bad_loss = 0
         self._was_training = self._has_seen_a_loss = False
         self._refusal: str | None = None
         self._sums_at_start: dict[str, Tensor] | None = None  # an unused weight may hold NaN from the start
 
     def on_step_start(self, is_training: bool, is_watched: bool) -> None:
-        self._step += is_training
         ends_training, self._was_training = self._was_training and not is_training, is_training
         if self.is_told or ((is_watched or ends_training) and is_capturing()):
             return
@@ -116,7 +115,7 @@ class Finiteness:
             for part in [loss] if isinstance(loss, Tensor) else trees.tensors(loss):
                 if can_be_read(part) and part.numel() == 1:
                     self._has_seen_a_loss = True
-                    self.losses.add(self._step, without_a_scalers_overflow(part))
+                    self.losses.add(self._context.step, without_a_scalers_overflow(part))
 
     def read(self) -> int | None:
         """Return the first training step whose loss was not finite."""
@@ -136,7 +135,7 @@ class Finiteness:
         self.read()
         self.tell()
         if not self.is_told and (spoiled := self._spoiled_weight()) is not None:
-            when = f"after training step {self._step:,}" if self._step else "in this stage"
+            when = f"after training step {self._context.step:,}" if self._context.step else "in this stage"
             self._emit(Code.WEIGHTS_NOT_FINITE, f"Weights such as {spoiled} are not finite {when}.")
         if self._refusal is not None:
             work.caveats.append(f"Losses and weights were not all checked for NaN ({self._refusal}).")
@@ -145,7 +144,7 @@ class Finiteness:
 
     def _emit(self, code: Code, message: str) -> None:
         self.is_told = True
-        if self._step:
+        if self._context.step:
             message += " The op at fault was not seen. To have it named, run again uncompiled, with audit_budget=1."
         if not self._context.ignores_path("model"):
             self._context.emit(code, "model", self._device, message)
@@ -161,11 +160,14 @@ class Finiteness:
         with self._looking():
             if self._device.type in devices.LAZY:  # each shape would be compiled, and NaN soon reaches every weight
                 trained = [each for each in self._model.named_parameters() if each[1].requires_grad]
-                return next((name for name, each in trained[-1:] if self._step and is_spoiled(host_copy(each))), None)
+                last = trained[-1:] if self._context.step else []
+                return next((name for name, each in last if is_spoiled(host_copy(each))), None)
             weights = list(self._weights())
             spoiled = [name for name, each in weights if is_spoiled(each)]
-            if self._sums_at_start is None or len(spoiled) > len(weights) / 2:
-                return spoiled[0] if len(spoiled) > len(weights) / 2 else None
+            if len(spoiled) > len(weights) / 2:
+                return spoiled[0]
+            if self._sums_at_start is None:
+                return None
             return next((name for name in spoiled if math.isfinite(self._sums_at_start.get(name, 0.0))), None)
         return None
 

@@ -91,7 +91,7 @@ class Recorder:
         caveats = [views.describe_unchecked(event) for event in events if explanations.is_caveat(event.code)]
         caveats += work.caveats
         if work.error is not None:
-            caveats.append(f"{self._name} was cut short by {work.error}.")
+            caveats.append(stages.describe_error(self._name, work.error))
         unchecked = [] if coverage.total.distinct else self._why_no_ops(device)
         unchecked += [views.describe_unchecked(event) for event in events if event.kind == "unchecked"]
         record = StageRecord(

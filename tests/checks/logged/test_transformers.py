@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torchmetrics.classification import MulticlassAccuracy
 
-from tests.support.helpers import ROOT, free_port, python
+from tests.support.helpers import ROOT, on_two_ranks, python
 from tests.support.logging_runs import figures, warnings
 
 pytest.importorskip("accelerate")
@@ -207,14 +207,7 @@ torch.distributed.barrier()
 @pytest.mark.once
 def test_eval_loss_that_is_multiplied_by_the_ranks(tmp_path):
     (tmp_path / "evaluate.py").write_text(ON_TWO_RANKS)
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    done = python(*launcher, "evaluate.py", env={"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
+    done = python(*on_two_ranks(), "evaluate.py", env={"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
     right, wrong = (line.split()[1:] for line in done.stdout.splitlines() if line.startswith("result"))
     assert float(wrong[0]) == pytest.approx(2 * float(right[0]), rel=1e-4)
     assert (right[1:], wrong[1:]) == ([], ["loss-misscaled"])

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from devicesafe._checks.logged.batch_values import BatchValues, Room
-from devicesafe._checks.logged.decisions import Decisions, Monitor
+from devicesafe._checks.logged.decisions import Decisions, Monitor, go_by
 from devicesafe._checks.logged.formulas import Batch
 from devicesafe._checks.logged.judge import Judge
 from devicesafe._checks.logged.passes import Feeding, Pass
@@ -28,7 +28,6 @@ from devicesafe._core.metrics.adapter import MetricAdapter, MetricPhase
 from devicesafe._core.metrics.torchmetrics_adapter import TorchMetricsAdapter
 from devicesafe._core.reports.stages import Work
 from devicesafe._core.run import Check, Run, Step, Watcher
-from devicesafe._core.text import joined
 
 MAX_CALLS = 64  # of metrics in one step, whose values are followed
 MAX_VALUES = 1024  # that are logged, or computed, for one pass
@@ -120,7 +119,7 @@ class LoggedCheck(Check):
         deciders = self.decisions.deciders_of(logged.names)
         if deciders and code is Code.MEAN_NOT_CHECKED:
             self.run.work.caveats.append(f"{logged.subject}, which is monitored, was not checked. {message}")
-        first = f"{joined(deciders)} {'go' if len(deciders) > 1 else 'goes'} by this value. " if deciders else ""
+        first = f"{go_by(deciders, 'this value')}. " if deciders else ""
         self.context.emit(code, logged.subject, self.run.device, first + message)
 
     # ---- as the steps go by ----------------------------------------------------------------------------------------

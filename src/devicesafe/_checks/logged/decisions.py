@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from devicesafe._core.context import RunContext
@@ -62,6 +62,11 @@ class _Decision:
         )
 
 
+def go_by(deciders: Sequence[str], value: str) -> str:
+    """Say that these decide by the value."""
+    return f"{joined(deciders)} {'go' if len(deciders) > 1 else 'goes'} by {value}"
+
+
 class Decisions:
     def __init__(self) -> None:
         self._decisions: dict[str, _Decision] = {}
@@ -91,8 +96,7 @@ class Decisions:
             if codes:
                 # The true values are known only where the difference is one that this check measures.
                 choices = decision.compare_choices() if _MEASURED.issuperset(codes) else ""
-                verb = "go" if len(decision.deciders) > 1 else "goes"
-                message = f"{joined(decision.deciders)} {verb} by {name}, which is off ({', '.join(codes)}).{choices}"
+                message = f"{go_by(decision.deciders, name)}, which is off ({', '.join(codes)}).{choices}"
                 context.emit(Code.MONITORED_VALUE_OFF, name, device, message)
 
 

@@ -34,8 +34,7 @@ class LightningCheck(LoggedCheck):
         self._last_steps: dict[str, tuple[Logged, collections.deque[Tensor]]] = {}  # of values that have no mean
         self._rounded = RoundedTargets(run.context)
         if not lightning_results.is_as_expected(run.trainer):
-            message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
-            self.context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", message)
+            self.context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", lightning_results.NOT_AS_EXPECTED)
             return
         for results in lightning_results.collections(run.trainer):
             update = functools.partial(self._update, results)

@@ -57,7 +57,9 @@ class Feeding:
         updates = metric.update_count - is_counted
         if updates == 0:
             self._stretches, self._dropped = [], {}
-        self._stretches.append(_Stretch(pass_, _marks(_states_of(metric), copy=True) if updates else None, updates))
+        self._stretches.append(
+            _Stretch(pass_, _marks(tm_compat.states_of(metric), copy=True) if updates else None, updates)
+        )
         while len(self._stretches) > MAX_STRETCHES or _is_superseded(self._stretches[0].pass_, pass_):
             dropped = self._stretches.pop(0).pass_
             self._dropped[dropped.is_training] = dropped
@@ -68,7 +70,7 @@ class Feeding:
     def end(self, metric: Metric) -> None:
         """Take note that the metric is about to be reset."""
         if self.is_needed_after_reset:
-            states = _states_of(metric).items()
+            states = tm_compat.states_of(metric).items()
             copies = {name: each.detach().clone() if isinstance(each, Tensor) else list(each) for name, each in states}
             self._final = copies, metric.update_count
 
@@ -88,7 +90,7 @@ class Feeding:
 
     def states_in(self, is_wanted: Callable[[Pass], bool], metric: Metric) -> dict[str, State] | None:
         """Return the states that the wanted passes alone would have left, or None if those cannot be told apart."""
-        states = _states_of(metric) if self._final is None else self._final[0]
+        states = tm_compat.states_of(metric) if self._final is None else self._final[0]
         ends = [*(stretch.start for stretch in self._stretches[1:]), _marks(states, copy=False)]
         spans = [(each.start, end) for each, end in zip(self._stretches, ends, strict=False) if is_wanted(each.pass_)]
         if not spans or any(map(is_wanted, self._dropped.values())):
@@ -105,12 +107,8 @@ def _is_superseded(old: Pass, new: Pass) -> bool:
 def adds_up(metric: Metric) -> bool:
     """Return whether each state is a sum, or a list that only grows."""
     reductions = tm_compat.reductions(metric)
-    states = _states_of(metric).items()
+    states = tm_compat.states_of(metric).items()
     return all(isinstance(state, list) or reductions[name] is tm_compat.dim_zero_sum for name, state in states)
-
-
-def _states_of(metric: Metric) -> dict[str, State]:
-    return {name: getattr(metric, name) for name in tm_compat.defaults(metric)}
 
 
 def _marks(states: dict[str, State], copy: bool) -> Marks:

@@ -77,7 +77,7 @@ def mixture_in(adapter: TorchMetricsAdapter, feeding: Feeding, now: Pass, is_per
     states = feeding.states_in(is_own, metric)
     if not tm_compat.is_torchmetrics_own(metric) and not (adds_up(metric) and states and _has_counted(metric, states)):
         return None  # it may be a moving average, or the best so far
-    whole = {name: getattr(metric, name) for name in tm_compat.defaults(metric)}
+    whole = tm_compat.states_of(metric)
     given, true = formulas.of_states(adapter, whole), formulas.of_states(adapter, states)
     if given is None or true is None or len(given) != len(true):
         return mixture

@@ -183,7 +183,7 @@ class TransformersCheck(LoggedCheck):
             figures = "" if loss is None else f" It is logged as {loss:.4g}, and should be about {loss / factor:.4g}."
             if isinstance(norm, float):
                 figures += f" The gradients' norm is {norm:.4g}, and should be about {norm / factor:.4g}."
-            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {self._cure()}")
+            self._warn_of_excess(logged, factor, figures)
         finiteness = self.run.finiteness
         if loss is not None and math.isfinite(loss) and self._args.logging_nan_inf_filter and finiteness is not None:
             if (step := finiteness.read()) is not None:  # the Trainer has just waited for the device itself
@@ -198,12 +198,13 @@ class TransformersCheck(LoggedCheck):
             return "In compute_loss_func, divide a summed loss by num_items_in_batch."
         return "Set trainer.model_accepts_loss_kwargs = False, or divide a summed loss by num_items_in_batch."
 
-    def _describe_excess(self, factor: float) -> str:
-        return (
+    def _warn_of_excess(self, logged: Logged, factor: float, figures: str) -> None:
+        message = (
             f"The loss of {type(self._trainer.model).__name__} is {factor:g} times too large. The Trainer counts "
             "on its being divided by num_items_in_batch, which spans the accumulated batches and the ranks, but no op "
-            "reads that."
+            f"reads that.{figures} {self._cure()}"
         )
+        self.warn(Code.LOSS_MISSCALED, logged, message)
 
     def other_true_value(self, logged: Logged) -> float | None:
         name, value = logged.subject, logged.number
@@ -221,7 +222,7 @@ class TransformersCheck(LoggedCheck):
             return None
         if factor > 1:
             figures = f" It is logged as {value:.4g}, and should be about {value / factor:.4g}."
-            self.warn(Code.LOSS_MISSCALED, logged, f"{self._describe_excess(factor)}{figures} {self._cure()}")
+            self._warn_of_excess(logged, factor, figures)
         if not count.plain:
             return None
         given, true = loss.weighted / factor if has_ranks else value, total.plain / count.plain

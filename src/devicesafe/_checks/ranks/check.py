@@ -23,8 +23,7 @@ class RanksCheck(Check):
 
     def _watch_logged_values(self) -> LoggedValues | None:
         if not lightning_results.is_as_expected(self.run.trainer):
-            message = "Logged values are NOT checked: this release of Lightning keeps them in another way."
-            self.context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", message)
+            self.context.emit(Code.LOGS_NOT_CHECKED, "self.log", "any", lightning_results.NOT_AS_EXPECTED)
             return None
         logs = LoggedValues(self.run.trainer, self.context, self._padding_if_followed)
         self.run.hold(logs.watched())  # even if the check breaks, since the other ranks count on its collectives

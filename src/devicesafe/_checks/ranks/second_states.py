@@ -93,7 +93,7 @@ class SecondStates:
 
     def beside(self, metric: Metric) -> dict[str, State]:
         """Return the states to sync, on the device that the metric's own have gone to meanwhile."""
-        live = {name: getattr(metric, name) for name in tm_compat.defaults(metric)}
+        live = tm_compat.states_of(metric)
         return (
             live if self.states is None else {name: _beside(state, live[name]) for name, state in self.states.items()}
         )

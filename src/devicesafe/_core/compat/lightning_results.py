@@ -12,6 +12,7 @@ PATCH = Patch(
     why="To see what `self.log` is given, and what it reduces",
 )
 UPDATE, READ = "update_metrics", "_get_cache"  # a collection's methods that take a logged value, and give a reduced one
+NOT_AS_EXPECTED = "Logged values are NOT checked: this release of Lightning keeps them in another way."
 
 
 def collections(trainer: Any) -> list[Any]:

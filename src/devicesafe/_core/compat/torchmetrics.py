@@ -60,6 +60,10 @@ def defaults(metric: Metric) -> dict[str, Any]:
     return metric._defaults
 
 
+def states_of(metric: Metric) -> dict[str, State]:
+    return {name: getattr(metric, name) for name in defaults(metric)}
+
+
 def reductions(metric: Metric) -> dict[str, Any]:
     """Return how each state is combined across ranks, by name."""
     return metric._reductions

@@ -75,6 +75,10 @@ SCRIPT = "the script"  # the name of a stage that is a whole process
 LEFT_OUT = "These checks were off: "
 
 
+def describe_error(stage: str, error: str) -> str:
+    return f"{stage} was cut short by {error}."
+
+
 @dataclasses.dataclass
 class Work:
     """What a run has covered. The run counts `steps` and sets `error`, and each check adds its part at the end."""
@@ -131,9 +135,6 @@ class StageRecord:
     def is_idle(self) -> bool:
         """Whether it was seen to run no model, and so had nothing to check."""
         return self.has_ended and not (self.steps or self.coverage.total.distinct or self.graphs or self.caveats)
-
-    def describe_error(self) -> str:
-        return f"{self.stage} was cut short by {self.error}."
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from devicesafe._core.events import LEVELS, Code, explanations, recording
 from devicesafe._core.reports import changes, headline
 from devicesafe._core.reports.data import ReportData
-from devicesafe._core.reports.stages import LEFT_OUT, StageRecord
+from devicesafe._core.reports.stages import LEFT_OUT, StageRecord, describe_error
 from devicesafe._core.reports.text import Page
 from devicesafe._core.terminal import clear_of_progress_bars
 from devicesafe._core.text import counted, first_few, joined
@@ -44,7 +44,7 @@ def _page(report: ReportData, stage: StageRecord, details: str, page: Page) -> P
     for line in (*costs[:_MOST_LINES], *changes.describe(report)):
         page.add(line, None, 2)
     left_out = report.caveats or (report.unchecked[:_MOST_NAMES] if head.status == "partial" else [])
-    left_out = [line for line in left_out if stage.error is None or line != stage.describe_error()]
+    left_out = [line for line in left_out if stage.error is None or line != describe_error(stage.stage, stage.error)]
     for line in left_out[:_MOST_TOPICS]:
         page.add(line, None, 2, "? ")
     if checks := _describe_checks(stage, left_out):
